@@ -7,34 +7,51 @@
 constexpr int FP8_GROUP = 128;
 constexpr int GROUP_LANES = FP8_GROUP / 8;  // each holds eight channels
 
+// Quantizes a group whose values lie in LANES neighbouring lanes. `quantize_groups` in
+// cubin_loader/moe/quantizer.py gives the same bits.
+template <int LANES> class GroupQuantizer {
+ public:
+  // The whole warp calls this. `largest` is of this lane's sizes, and `fixed_scale` is null unless
+  // the scale is static.
+  __device__ GroupQuantizer(float largest, const float* fixed_scale) {
+    largest = fmaxf(largest, 0x1p-100f);  // so that a group of zeros has a scale with an inverse
+#pragma unroll
+    for (int lanes = 1; lanes < LANES; lanes *= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
+    }
+    scale_ = fixed_scale ? *fixed_scale : largest * (1.0f / 448);
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse_) : "f"(scale_));
+    inverse_ = fmaf(inverse_, fmaf(-scale_, inverse_, 1.0f), inverse_);  // now correctly rounded
+  }
+
+  __device__ float scale() const { return scale_; }
+
+  __device__ uint32_t codes(float a, float b, float c, float d) const {
+    uint32_t four = 0;
+#if __CUDA_ARCH__ >= 890  // no GEMM for an older GPU takes FP8 activations
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(four)
+        : "f"(a * inverse_), "f"(b * inverse_), "f"(c * inverse_), "f"(d * inverse_));
+#endif
+    return four;
+  }
+
+ private:
+  float scale_, inverse_;
+};
+
 struct Fp8Chunk {
   uint2 codes;
   float scale;
 };
 
-// The whole warp calls this, for two groups. `fixed_scale` is null unless the scale is static.
-// `quantize_groups` in cubin_loader/moe/quantizer.py gives the same bits.
+// The whole warp calls this, for two groups.
 __device__ inline Fp8Chunk quantize_chunk(const Chunk& chunk, const float* fixed_scale) {
-  float largest = 0x1p-100f;  // so that a group of zeros has a scale with an inverse
+  const auto& v = chunk.values;
+  float largest = 0;
 #pragma unroll
-  for (float value : chunk.values) largest = fmaxf(largest, fabsf(value));
-#pragma unroll
-  for (int lanes = 1; lanes < GROUP_LANES; lanes *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
-  }
-  const float scale = fixed_scale ? *fixed_scale : largest * (1.0f / 448);
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
-  inverse = fmaf(inverse, fmaf(-scale, inverse, 1.0f), inverse);  // now correctly rounded
-  uint16_t pairs[4] = {};
-#if __CUDA_ARCH__ >= 890  // no GEMM for an older GPU takes FP8 activations
-#pragma unroll
-  for (int p = 0; p < 4; ++p) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-        : "=h"(pairs[p])
-        : "f"(chunk.values[2 * p + 1] * inverse), "f"(chunk.values[2 * p] * inverse));
-  }
-#endif
-  return {{__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)},
-          scale};
+  for (float value : v) largest = fmaxf(largest, fabsf(value));
+  const GroupQuantizer<GROUP_LANES> group(largest, fixed_scale);
+  return {{group.codes(v[0], v[1], v[2], v[3]), group.codes(v[4], v[5], v[6], v[7])}, group.scale()};
 }

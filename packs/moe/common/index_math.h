@@ -41,27 +41,34 @@ INDEX_MATH Band band_of(int expert, int first_row, int rows, int first_tile, int
           first_tile + tiles_before};
 }
 
+// Who else reads a tile's weights.
+enum Readers {
+  PARTNER = 1,  // the other block of a cluster of two, at the same time
+  OTHERS = 2,
+};
+
 // One block's piece of work.
 struct Tile {
   int expert;
   int first_row;
-  int rows;          // can be 0 in the second block of a cluster
+  int rows;
   int channel_tile;
-  bool sole_reader;  // no other cluster needs these weights
+  int readers;
 };
 
 // `band` is entry `work / channel_tiles` of the table. Its rows are shared out evenly, in steps of
-// STEP, so that 260 rows make two tiles of about 130 and not one of 256 and one of 4.
-template <int BLOCK_TOKENS, int CLUSTER, int STEP>
-INDEX_MATH Tile tile_of(Band band, int work, int channel_tiles, int cluster_rank) {
-  static_assert(BLOCK_TOKENS % STEP == 0);
-  const int tiles = ceil_div(band.rows, BLOCK_TOKENS * CLUSTER);
-  const int within = work - band.first_tile * channel_tiles;
-  const int steps = ceil_div(band.rows, STEP), blocks = tiles * CLUSTER;
-  const int block = within % tiles * CLUSTER + cluster_rank;
-  const int begin = smaller(ceil_div(steps * block, blocks) * STEP, band.rows);
-  const int end = smaller(ceil_div(steps * (block + 1), blocks) * STEP, band.rows);
-  return {band.expert, band.first_row + begin, end - begin, within / tiles, tiles == 1};
+// STEP, so that 260 rows make two tiles of about 130 and not one of 256 and one of 4. A cluster of
+// two takes an even piece of work and the next, whether or not they have the same weights.
+template <int TOKENS, int CLUSTER, int STEP>
+INDEX_MATH Tile tile_of(Band band, int work, int channel_tiles) {
+  static_assert(TOKENS % STEP == 0 && CLUSTER <= 2);
+  const unsigned tiles = ceil_div(band.rows, TOKENS), steps = ceil_div(band.rows, STEP);
+  const unsigned within = work - band.first_tile * channel_tiles, own = within % tiles;
+  const int begin = (steps * own + tiles - 1) / tiles * STEP;
+  const int end = smaller((steps * (own + 1) + tiles - 1) / tiles * STEP, band.rows);
+  const bool partner = CLUSTER == 2 && own != (work % 2 ? 0 : tiles - 1);
+  return {band.expert, band.first_row + begin, end - begin, int(within / tiles),
+          partner * PARTNER | (tiles > 1u + partner) * OTHERS};
 }
 
 // A gated tile holds 8 gate rows, then the 8 up rows of the same channels, and so on. In both

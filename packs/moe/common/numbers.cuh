@@ -23,6 +23,10 @@ __device__ inline float load_float(const void* values, FloatType type, int64_t i
                                  : __half2float(__ushort_as_half(bits));
 }
 
+__device__ inline int64_t load_id(const void* ids, int id_bytes, int index) {
+  return id_bytes == 8 ? static_cast<const int64_t*>(ids)[index] : static_cast<const int*>(ids)[index];
+}
+
 template <class T> __device__ inline uint32_t pack_pair(float low, float high) {
   uint32_t pair;
   if constexpr (is_same<T, bf16>) {

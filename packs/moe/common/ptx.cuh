@@ -24,8 +24,30 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// For warpgroup 0 or 1. A barrier number in a register would reserve all 16 for the block.
-__device__ inline void sync_warpgroup(int warpgroup) {
+// Asynchronous copies to shared memory. A chunk is 16 bytes. Unless `inside`, it is zeros and
+// nothing is read.
+__device__ inline void copy_chunk(uint32_t to, const void* from, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void copy_word(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> __device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// A barrier number in a register reserves all 16 for the block, so two warpgroups do without.
+template <int WARPGROUPS> __device__ void sync_warpgroup(int warpgroup) {
+  if constexpr (WARPGROUPS > 2) {
+    asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(WARPGROUP) : "memory");
+    return;
+  }
   asm volatile("{ .reg .pred one; setp.eq.u32 one, %0, 1;"
                "  @!one bar.sync 1, %1; @one bar.sync 2, %1; }" ::"r"(warpgroup), "n"(WARPGROUP)
                : "memory");

@@ -4,7 +4,7 @@
 // k = 2 (lane % 4) + 8 (j / 2). cubin_loader/moe/packing.py lays 4-bit weights out to suit that.
 #pragma once
 
-#include "gemm/variant.cuh"
+#include "gemm/problem.cuh"
 
 using Fragment = uint32_t[4];
 
@@ -49,12 +49,15 @@ __device__ inline uint32_t decode_e4m3(uint32_t two_bytes) {
 // A thread's share of 64 rows by 64 K of 4-bit weights: four MMA steps.
 class Unit {
  public:
-  __device__ explicit Unit(uint32_t address) {
-    const int thread = threadIdx.x % WARPGROUP;
+  __device__ explicit Unit(uint32_t address)
+      : Unit(address, address + UNIT_CODE_BYTES, threadIdx.x % WARPGROUP) {}
+
+  // Each warp's 16 rows are a quarter of the codes and a quarter of the scales.
+  __device__ Unit(uint32_t codes, uint32_t scales, int thread) {
     asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(codes_[0]), "=r"(codes_[1]), "=r"(codes_[2]), "=r"(codes_[3])
-                 : "r"(address + thread * 16));
-    const uint32_t scales = address + UNIT_CODE_BYTES + thread / 4 * SCALE_BYTES;
+                 : "r"(codes + thread * 16));
+    scales += thread / 4 * SCALE_BYTES;
     if constexpr (SCALE_BYTES == 8) {
       asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
                    : "=r"(scales_[0]), "=r"(scales_[1])

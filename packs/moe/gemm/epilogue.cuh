@@ -1,18 +1,20 @@
 // Takes one warpgroup's accumulators to memory: bias and scale, activation, and the store.
 #pragma once
 
+#include "gemm/activation.cuh"
 #include "gemm/requantize.cuh"
 
 class Epilogue {
   // Results pass through shared memory, PASS_N of N at a time, so that they leave in whole lines.
-  static constexpr int PASS_N = smaller(TILE_N, TRANSPOSED ? 32 : 64);
-  static constexpr int PASS_TOKENS = TRANSPOSED ? PASS_N : GROUP_M;
+  // Unless the tile is transposed, a warp has whole rows, and takes eight of them at a time.
+  static constexpr int PASS_N = smaller(TILE_N, TRANSPOSED ? 32 : GEMM1 ? 256 : 128);
+  static constexpr int PASS_TOKENS = TRANSPOSED ? PASS_N : 4 * 8;
   static constexpr int PASS_CHUNKS = (TRANSPOSED ? GROUP_M : PASS_N) / (GEMM1 ? 16 : 8);
   static constexpr int PITCH =
       (PASS_CHUNKS + 1) * 16;  // an odd number of chunks: no bank conflicts
   static constexpr int TOKENS = TRANSPOSED ? TILE_N : GROUP_M;
   static constexpr int CHANNELS = TRANSPOSED ? GROUP_M : TILE_N;
-  static_assert(TILE_N % (TRANSPOSED ? 8 : PASS_N) == 0);
+  static_assert(TRANSPOSED || (TILE_N % PASS_N == 0 && M_BLOCKS == 1));
 
  public:
   static constexpr int BYTES = PASS_TOKENS * PITCH;  // per warpgroup
@@ -52,26 +54,15 @@ class Epilogue {
     if (tensors_.bias || problem_.scale_rows) scale_and_bias(acc);
     if constexpr (GEMM1) {
       activate_and_store(acc);
-      const int first = first_weight_row_ >> problem_.gated;
-      const int channels = min(CHANNELS >> problem_.gated, problem_.channels - first);
-      if (FP8_TOKENS && problem_.requantize.wanted && !requantizes_at_once() && channels > 0) {
-        requantizer().count(channels, first_row_, rows_, warpgroup_);
-      }
+      if (FP8_TOKENS && problem_.requantize.wanted && !requantizes_at_once()) count_channels();
     } else {
-      store(acc, 1, 0, [](float* first, float* second, uint32_t address) {
-        store_matrix<TRANSPOSED>(address, PITCH, pack_pair<T>(first[0], first[1]));
-        store_matrix<TRANSPOSED>(address + 16, PITCH, pack_pair<T>(second[0], second[1]));
+      store(acc, 1, 0, [](float* first, float* second) {
+        return uint2{pack_pair<T>(first[0], first[1]), pack_pair<T>(second[0], second[1])};
       });
     }
   }
 
  private:
-  // Unit [i][u] of a warp is 8 tokens by 16 weight rows. Each half of the rows is an 8x8 matrix, of
-  // which a thread holds two values. In a gated tile the halves are gate and up.
-  __device__ static float* half(Accumulators& acc, int i, int u, int which) {
-    return TRANSPOSED ? &acc[i][u][2 * which] : &acc[i][u / 2 * 2 + which][u % 2 * 2];
-  }
-
   __device__ int thread() const { return thread_; }
 
   __device__ int slot_of(int token) const {
@@ -84,13 +75,24 @@ class Epilogue {
     return WIDE && problem_.gated && problem_.requantize.wanted;
   }
 
-  __device__ Requantizer requantizer() const {
-    return {problem_, tensors_, expert_, first_weight_row_ >> problem_.gated, thread()};
+  __device__ int first_channel() const { return first_weight_row_ >> problem_.gated; }
+
+  __device__ Requantizer requantizer(int channel = 0) const {
+    return {problem_, tensors_, expert_, first_channel() + channel, thread()};
+  }
+
+  __device__ void count_channels() const {
+    const int channels = min(CHANNELS >> problem_.gated, problem_.channels - first_channel());
+#pragma unroll 1
+    for (int c = 0; c < smaller(channels, CHANNELS); c += FP8_GROUP) {
+      requantizer(c).count(min(channels - c, FP8_GROUP), first_row_, rows_, warpgroup_);
+    }
   }
 
   // Before shared memory is written or read.
   __device__ void sync() const {
-    requantizes_at_once() ? sync_both_warpgroups() : sync_warpgroup(warpgroup_);
+    const bool shared = TRANSPOSED && requantizes_at_once();
+    shared ? sync_both_warpgroups() : sync_warpgroup<WARPGROUPS>(warpgroup_);
   }
 
   __device__ void apply_global_scales(Accumulators& acc) const {
@@ -114,7 +116,7 @@ class Epilogue {
     for (int t = thread(); t < TOKENS; t += WARPGROUP) {
       scales[t] = problem_.scale_rows && t < rows_ ? __ldcg(weights + slot_of(t)) : 1.0f;
     }
-    sync_warpgroup(warpgroup_);
+    sync();
     const int lane = thread() % 32, warp = thread() / 32;
 #pragma unroll
     for (int j = 0; j < TILE_N / 8; ++j) {
@@ -130,80 +132,104 @@ class Epilogue {
         }
       }
     }
+    if (!TRANSPOSED) sync();
   }
 
   __device__ void activate_and_store(Accumulators& acc) const {
-    const Activation& f = problem_.activation;
     const bool gated = problem_.gated;
     const auto store_with = [&](int round, auto activation) {
       const bool swap = round == 1 || problem_.up_first;
-      store(acc, gated ? 1 : 2, round, [&](float* first, float* second, uint32_t address) {
+      store(acc, gated ? 1 : 2, round, [&](float* first, float* second) {
         const auto value = [&](int r) {
           return activation(swap ? second[r] : first[r], swap ? first[r] : second[r]);
         };
-        store_matrix<TRANSPOSED>(address, PITCH, pack_pair<T>(value(0), value(1)));
+        return uint2{pack_pair<T>(value(0), value(1))};
       });
     };
-    if (f.plain_swiglu) {
-      return store_with(0, [](float gate, float up) { return gate * quick_sigmoid(gate) * up; });
-    }
-    const float alpha = tensors_.alphas ? tensors_.alphas[expert_] : f.alpha;
-    const float beta = tensors_.betas ? tensors_.betas[expert_] : f.beta;
-    const float limit = tensors_.limits ? tensors_.limits[expert_] : f.limit;
+    if (problem_.activation.plain_swiglu) return store_with(0, Swiglu());
+    const AnyActivation activation(problem_, tensors_, expert_);
     // With no gate, each half of the rows is stored in a round of its own.
 #pragma unroll 1
     for (int round = 0; round < (gated ? 1 : 2); ++round) {
-      store_with(round, [&](float gate, float up) {
-        const float g = at_most(gate, limit);
-        const float s = fminf(g * g, 36.0f);  // every sigmoid here has saturated by |g| = 6
-        const float p = f.p0 + s * (f.p1 + s * (f.p2 + s * (f.p3 + s * f.p4)));
-        const float u = at_least(at_most(up, limit), -limit) + beta;
-        return g * quick_sigmoid(alpha * g * p) * (gated ? u : f.squared ? g : 1.0f);
-      });
+      pin(acc);  // or work that the rounds share is held in registers
+      store_with(round, activation);
     }
   }
 
-  // `stage(first, second, address)` writes one unit's results to shared memory. Chunk c of the
-  // results, eight channels, becomes chunk `c * spread + shift` of the output.
-  template <class Stage>
-  __device__ void store(Accumulators& acc, int spread, int shift, Stage stage) const {
+  // A unit is 8 tokens by 16 weight rows: two 8x8 matrices, of each of which a thread holds two
+  // values. In a gated tile they are gate and up. `results(first, second)` gives a unit's two
+  // matrices in 16 bits, or GEMM1's one. Chunk c of the results, eight channels, becomes chunk
+  // `c * spread + shift` of the output.
+  template <class Results>
+  __device__ void store(Accumulators& acc, int spread, int shift, Results results) const {
     constexpr int WIDTH = GEMM1 ? 16 : 32;  // of a unit's results, in bytes
     const int warp = thread() / 32;
-    const uint32_t base = shared_address(staging_) + warp * (TRANSPOSED ? WIDTH : 16 * PITCH);
+    const uint32_t base = shared_address(staging_) + warp * (TRANSPOSED ? WIDTH : 8 * PITCH);
+    const auto stage = [](uint2 pairs, uint32_t address) {
+      store_matrix<TRANSPOSED>(address, PITCH, pairs.x);
+      if (!GEMM1) store_matrix<TRANSPOSED>(address + 16, PITCH, pairs.y);
+    };
+    const auto channel_at = [&](int weight_row) {
+      const int chunk = (first_weight_row_ + weight_row) / (GEMM1 ? 16 : 8);
+      return ((chunk + thread() % PASS_CHUNKS) * spread + shift) * 8;
+    };
 #pragma unroll
     for (int n = 0; n < TILE_N; n += PASS_N) {
-      if (TRANSPOSED && n >= rows_) continue;
-      sync();
+      if constexpr (TRANSPOSED) {
+        if (n >= rows_) continue;
+        sync();
 #pragma unroll
-      for (int u = 0; u < PASS_N / 8; ++u) {
-        if (n + 8 * u >= TILE_N) continue;
+        for (int v = 0; v < PASS_N / 8 * M_BLOCKS; ++v) {
+          const int i = v % M_BLOCKS, u = v / M_BLOCKS;
+          if (n + 8 * u >= TILE_N) continue;
+          float* unit = acc[i][n / 8 + u];
+          stage(results(unit, unit + 2), base + 8 * u * PITCH + 4 * i * WIDTH);
+        }
+        sync();
+        if (requantizes_at_once()) {
+          write_out_fp8(n);
+        } else {
+          write_out<WARPGROUP, PASS_TOKENS>(staging_, n, channel_at(0));
+        }
+      } else {
 #pragma unroll
-        for (int i = 0; i < M_BLOCKS; ++i) {
-          const int offset = TRANSPOSED ? 8 * u * PITCH + 4 * i * WIDTH
-                                        : (64 * i + u % 2 * 8) * PITCH + u / 2 * WIDTH;
-          stage(half(acc, i, n / 8 + u, 0), half(acc, i, n / 8 + u, 1), base + offset);
+        for (int r = 0; r < 4; r += 2) {
+          const auto unit = [&](int u) {
+            return results(acc[0][n / 8 + 2 * u] + r, acc[0][n / 8 + 2 * u + 1] + r);
+          };
+          char* staged = staging_ + warp * 8 * PITCH;
+          const int first = 16 * warp + 4 * r;
+          __syncwarp();
+          uint2 pairs[PASS_N / 16];
+#pragma unroll
+          for (int u = 0; u < PASS_N / 16; ++u) pairs[u] = unit(u);
+          if constexpr (GEMM1 && FP8_TOKENS) {
+            if (requantizes_at_once()) {
+              requantizer().store_fragments<PITCH>(pairs, staged, first_row_ + first, rows_ - first);
+              continue;
+            }
+          }
+#pragma unroll
+          for (int u = 0; u < PASS_N / 16; ++u) stage(pairs[u], base + u * WIDTH);
+          __syncwarp();
+          write_out<32, 8>(staged, first, channel_at(n));
         }
       }
-      sync();
-      if (requantizes_at_once()) {
-        write_out_fp8(n);
-        continue;
-      }
-      const int first_chunk = (first_weight_row_ + (TRANSPOSED ? 0 : n)) / (GEMM1 ? 16 : 8);
-      write_out(TRANSPOSED ? n : 0, ((first_chunk + thread() % PASS_CHUNKS) * spread + shift) * 8);
     }
   }
 
-  __device__ void write_out(int first_token, int channel) const {
-    constexpr int SWEEP = WARPGROUP / PASS_CHUNKS;  // tokens that the warpgroup writes at once
-    static_assert(WARPGROUP % PASS_CHUNKS == 0);
-    int own = thread() / PASS_CHUNKS;
+  // THREADS threads write COUNT tokens.
+  template <int THREADS, int COUNT>
+  __device__ void write_out(const char* staged, int first_token, int channel) const {
+    constexpr int SWEEP = THREADS / PASS_CHUNKS;  // tokens that they write at once
+    static_assert(THREADS % PASS_CHUNKS == 0);
+    int own = thread() % THREADS / PASS_CHUNKS;
     asm volatile("" : "+r"(own));  // or the addresses of all passes are held in registers at once
-    const int tokens = channel < problem_.channels ? min(PASS_TOKENS, rows_ - first_token) : 0;
-    const char* from = staging_ + own * PITCH + thread() % PASS_CHUNKS * 16;
-    T* out = at_offset<T>(tensors_.out, problem_.out_offset) + channel;
+    const int tokens = channel < problem_.channels ? min(COUNT, rows_ - first_token) : 0;
+    const char* from = staged + own * PITCH + thread() % PASS_CHUNKS * 16;
+    T* out = at_offset<T>(tensors_.out, problem_.out_offset) + unsigned(channel);
 #pragma unroll
-    for (int t = 0; t < PASS_TOKENS; t += SWEEP) {
+    for (int t = 0; t < COUNT; t += SWEEP) {
       if (own + t >= tokens) continue;
       const uint4 chunk = *reinterpret_cast<const uint4*>(from + t * PITCH);
       if constexpr (FUSED_FINALIZE) {

@@ -8,6 +8,8 @@
 #include "common/fp8.cuh"
 #include "gemm/variant.cuh"
 
+static_assert(!FP8_TOKENS || WARPGROUPS <= 2);
+
 class Requantizer {
  public:
   __device__ Requantizer(const Problem& problem, const Tensors& tensors, int expert,
@@ -29,10 +31,46 @@ class Requantizer {
       *per_group<float>(problem_.requantize.scales, row) = result.scale;
   }
 
+  // The whole warp calls this, with eight rows' groups as an MMA leaves them: `pairs[c].x` holds two
+  // channels of chunk c. It keeps the first `rows` of them. `staging` has room for eight rows.
+  template <int PITCH>
+  __device__ void store_fragments(const uint2* pairs, char* staging,
+                                  unsigned first_row, int rows) const {
+    const unsigned lane = thread_ % 32;
+    float2 values[GROUP_LANES];
+    float largest[2] = {};
+#pragma unroll
+    for (int c = 0; c < GROUP_LANES; ++c) {
+      values[c] = unpack_pair<T>(pairs[c].x);
+      largest[0] = fmaxf(largest[0], fabsf(values[c].x));
+      largest[1] = fmaxf(largest[1], fabsf(values[c].y));
+    }
+    const GroupQuantizer<4> group(fmaxf(largest[0], largest[1]), fixed_scale_);
+#pragma unroll
+    for (int c = 0; c < GROUP_LANES; c += 2) {
+      const float2 a = values[c], b = values[c + 1];
+      store_matrix<false>(shared_address(staging) + c * 8, PITCH, group.codes(a.x, a.y, b.x, b.y));
+    }
+    __syncwarp();
+    const unsigned channel = group_ * FP8_GROUP + lane % 8 * 16;
+#pragma unroll
+    for (int pass = 0; pass < 2; ++pass) {
+      const int row = pass * 4 + lane / 8;
+      const uint4 w = *at_offset<uint4>(staging, row * PITCH + lane % 8 * 16);
+      if (row >= rows || channel >= problem_.channels) continue;
+      *at_offset<uint4>(workspace_, uint64_t{first_row + row} * unsigned(problem_.channels) + channel) = {
+          __byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410),
+          __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
+    }
+    if (lane % 4 == 0 && int(lane / 4) < rows) {
+      *per_group<float>(problem_.requantize.scales, first_row + lane / 4) = group.scale();
+    }
+  }
+
   // The whole warpgroup calls this, when it has stored `channels` more of these rows.
   __device__ void count(int channels, int first_row, int rows, int warpgroup) const {
     __threadfence();
-    sync_warpgroup(warpgroup);
+    sync_warpgroup<WARPGROUPS>(warpgroup);
     bool last = false;
     if (thread_ == 0) {
       const int before =

@@ -3,36 +3,51 @@
 
 #include "gemm/variant.cuh"
 
+// Finding a tile takes a read from memory and several divisions, which would hold the tensor cores
+// up between tiles. So a warp finds 32 tiles at a time, one in each lane.
 class Schedule {
  public:
   __device__ Schedule(const Problem& problem, void* workspace)
-      : table_(at_offset<const int4>(workspace, problem.table)),
-        capacity_(problem.table_capacity),
-        channel_tiles_(problem.channel_tiles()),
-        work_(blockIdx.x / CLUSTER) {
-    look_ahead();
-  }
+      : problem_(problem), workspace_(workspace) {}
 
+  // The whole warp calls this.
   __device__ bool next(Tile& tile) {
-    const Band band{ahead_.x, ahead_.y, ahead_.z, ahead_.w};
-    if (band.rows == 0) return false;
-    tile = tile_of<TILE_TOKENS, CLUSTER, TOKEN_STEP>(band, work_, channel_tiles_,
-                                                     blockIdx.x % CLUSTER);
-    work_ += gridDim.x / CLUSTER;
-    look_ahead();
-    return true;
+    if (taken_ % 32 == 0) {
+      const Tile own = find(blockIdx.x + (taken_ + threadIdx.x % 32) * gridDim.x);
+      own_ = {own.first_row, own.channel_tile, own.rows << 18 | own.readers << 16 | own.expert};
+    }
+    // Unlike a shuffle, this shows the compiler that the warp has one tile, and stays together.
+    const auto get = [&](int value) {
+      return int(__reduce_or_sync(ALL_LANES, (threadIdx.x - taken_) % 32 ? 0 : value));
+    };
+    const int rest = get(own_.z);
+    tile = {rest & 0xffff, get(own_.x), rest >> 18, get(own_.y), rest >> 16 & 3};
+    ++taken_;
+    return tile.rows != END;
   }
 
  private:
-  // The next entry arrives while this tile is worked on.
-  __device__ void look_ahead() {
-    const int entry = work_ / channel_tiles_;
-    ahead_ = entry < capacity_ ? __ldcg(table_ + entry) : int4{};
+  static constexpr int END = -1;
+
+  __device__ Tile find(unsigned work) const {
+    const int channel_tiles = ceil_div(problem_.channels << problem_.gated, TILE_CHANNELS);
+    const Band band = entry(work / channel_tiles);
+    if (band.rows) return tile_of<TILE_TOKENS, CLUSTER, TOKEN_STEP>(band, work, channel_tiles);
+    // A cluster's blocks share their barriers, so one with no work keeps step on an empty tile.
+    const bool keeps_step = CLUSTER == 2 && work % 2 && entry((work - 1) / channel_tiles).rows;
+    return {0, 0, keeps_step ? 0 : END};
   }
 
-  const int4* table_;
-  int capacity_, channel_tiles_, work_;
-  int4 ahead_;
+  __device__ Band entry(int index) const {
+    if (index >= problem_.table_capacity) return {};
+    const int4 words = __ldcg(at_offset<int4>(workspace_, problem_.table + index * int64_t{16}));
+    return {words.x, words.y, words.z, words.w};
+  }
+
+  const Problem& problem_;
+  void* workspace_;
+  unsigned taken_ = 0;
+  int3 own_{};  // packed, since the consumers have no registers to spare
 };
 
 // Calls `body<N>()` with the narrowest N that covers this many tokens.

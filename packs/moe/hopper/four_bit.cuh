@@ -15,7 +15,7 @@ __device__ inline void load_weights(const TensorMap& map, const Problem& problem
   load_box<1>(ring.weights(), map, ring.full(),
               {0, k_step * (SLABS * UNIT_BYTES / ROW_BYTES),
                tile.channel_tile * (TILE_CHANNELS / 64), 0, tile.expert},
-              l2_policy(problem.stream_weights && tile.sole_reader));
+              l2_policy(problem.stream_weights && !(tile.readers & OTHERS)));
 }
 
 // Each unit is decoded while the wgmmas of the one before it run.

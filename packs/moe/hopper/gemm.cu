@@ -3,7 +3,9 @@
 #include "gemm/gather.cuh"
 #include "gemm/schedule.cuh"
 
-#if VARIANT_FP8_TOKENS
+#if VARIANT_FP8_TOKENS && VARIANT_TRANSPOSE_MMA_OUTPUT
+#include "hopper/fp8_transposed.cuh"
+#elif VARIANT_FP8_TOKENS
 #include "hopper/fp8.cuh"
 #else
 #ifdef VARIANT_PACKING
@@ -24,7 +26,7 @@ constexpr int EVEN_SHARE = 65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8;
 constexpr int HELD =
     (M_BLOCKS + FP8_TOKENS) * TILE_N / 2 + (FOUR_BIT ? 32 : FP8_TOKENS * TILE_N / 4);
 constexpr bool REBALANCE = HELD + 56 > EVEN_SHARE && EVEN_SHARE < 256;
-constexpr int PRODUCER_REGISTERS = GEMM1 && !FP8_TOKENS ? 56 : 40;
+constexpr int PRODUCER_REGISTERS = GEMM1 && !(FP8_TOKENS && TRANSPOSED) ? 56 : 40;
 constexpr int CONSUMER_REGISTERS =
     EVEN_SHARE + (EVEN_SHARE - PRODUCER_REGISTERS) / WARPGROUPS / 8 * 8;
 
@@ -60,9 +62,9 @@ constexpr int PRODUCER_ARRIVALS = 2 + SCALE_THREADS;
 
 __device__ void produce_scales(const Problem& problem, const Tensors& tensors, Ring ring) {
   Schedule schedule(problem, tensors.workspace);
-  wait_for_previous_kernel();
   for (Tile tile; schedule.next(tile);) {
     const ScaleLoader<64> scales(problem, tensors, tile, threadIdx.x % 64);
+    wait_for_previous_kernel();
     for (int step = 0; step < problem.k_steps(); ++step, ring.advance()) {
       ring.wait_until_empty();
       scales.copy(ring, step);
@@ -72,18 +74,20 @@ __device__ void produce_scales(const Problem& problem, const Tensors& tensors, R
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Two threads load. Only the one with the tokens waits for GEMM1, so weights arrive meanwhile.
+// Two warps load. Only the one with the tokens waits for GEMM1, so weights arrive meanwhile.
 __device__ void produce(const TensorMap& weights, const Tokens& tokens, const Problem& problem,
                         const Tensors& tensors, Ring ring) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x % WARPGROUP / 32, 0);
   if (SCALE_THREADS && warp > 1) return produce_scales(problem, tensors, ring);
-  if (warp > 1 || !elect_one()) return;
+  if (warp > 1) return;
+  if (warp == 1) tokens.prefetch();
   Schedule schedule(problem, tensors.workspace);
-  if (warp == 1) tokens.prefetch(), wait_for_previous_kernel();
   for (Tile tile; schedule.next(tile);) {
+    if (warp == 1) wait_for_previous_kernel();
     const int boxes = ceil_div(tile.rows, TOKEN_STEP);
     for (int step = 0; step < problem.k_steps(); ++step, ring.advance()) {
       ring.wait_until_empty();
+      if (!elect_one()) continue;
       if (warp == 0) {
         load_weights(weights, problem, tile, step, ring);
         continue;
@@ -99,12 +103,12 @@ __device__ void produce(const TensorMap& weights, const Tokens& tokens, const Pr
       }
     }
   }
+  wait_for_previous_kernel();  // even with no tiles, or the next kernel could overtake that one
 }
 #endif
 
-__device__ void consume(const Problem& problem, const Tensors& tensors, char* shared,
+__device__ void consume(const Problem& problem, const Tensors& tensors, Ring ring, char* shared,
                         int warpgroup) {
-  Ring ring(shared);
   Schedule schedule(problem, tensors.workspace);
   const int k_steps = problem.k_steps(), m = warpgroup * GROUP_M;
   // A tile's first wgmma overwrites these. Declared per tile, ptxas would copy or serialize them.
@@ -123,6 +127,7 @@ __device__ void consume(const Problem& problem, const Tensors& tensors, char* sh
       }
     }
     epilogue.run(acc);
+    __syncwarp();  // or the compiler gives up uniform registers, for fear that the lanes have parted
   }
 }
 
@@ -134,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
          const __grid_constant__ Tensors tensors, const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) char shared[];
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  if (threadIdx.x == 0) Ring(shared).init_barriers(PRODUCER_ARRIVALS);
+  const Ring ring(shared);
+  if (threadIdx.x == 0) ring.init_barriers(PRODUCER_ARRIVALS);
   if (threadIdx.x == 32) weights.prefetch();
   CLUSTER > 1 ? sync_cluster() : __syncthreads();
 
@@ -144,11 +150,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   if (warpgroup == WARPGROUPS) {
     if constexpr (REBALANCE) give_up_registers<PRODUCER_REGISTERS>();
-    produce(weights, tokens, problem, tensors, Ring(shared));
+    produce(weights, tokens, problem, tensors, ring);
     if (CLUSTER > 1) sync_cluster();  // the other block still arrives on this one's barriers
   } else {
     if constexpr (REBALANCE) take_registers<CONSUMER_REGISTERS>();
-    consume(problem, tensors, shared, warpgroup);
+    consume(problem, tensors, ring, shared, warpgroup);
     if (CLUSTER > 1) sync_cluster();
   }
 }

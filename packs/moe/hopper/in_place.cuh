@@ -7,15 +7,20 @@
 // and up from any of their layouts. Weights with no gate use only (k, row, expert).
 __device__ inline void load_weights(const TensorMap& map, const Problem& problem, const Tile& tile,
                                     int k_step, const Ring& ring) {
-  constexpr int SHARE = TILE_CHANNELS / CLUSTER;
-  const int own = blockIdx.x % CLUSTER * SHARE, row = tile.channel_tile * TILE_CHANNELS + own;
+  constexpr int SHARE = TILE_CHANNELS / CLUSTER;  // the rows of a box
   const bool gated = GEMM1 && problem.gated;
-  ring.full().arrive_expecting(STAGE_WEIGHTS);
+  const auto load = [&]<int BLOCKS>(int share) {
+    const int first = share * SHARE, row = tile.channel_tile * TILE_CHANNELS + first;
 #pragma unroll
-  for (int slab = 0; slab < SLABS; ++slab) {
-    const int k = k_step * TILE_K + slab * SLAB_K;
-    load_box<CLUSTER>(ring.weights() + slab * WEIGHT_SLAB + own * ROW_BYTES, map, ring.full(),
-                      {k, gated ? 0 : row, 0, gated ? row / 16 : 0, tile.expert},
-                      l2_policy(problem.stream_weights && tile.sole_reader));
-  }
+    for (int slab = 0; slab < SLABS; ++slab) {
+      const int k = k_step * TILE_K + slab * SLAB_K;
+      load_box<BLOCKS>(ring.weights() + slab * WEIGHT_SLAB + first * ROW_BYTES, map, ring.full(),
+                       {k, gated ? 0 : row, 0, gated ? row / 16 : 0, tile.expert},
+                       l2_policy(problem.stream_weights && !(tile.readers & OTHERS)));
+    }
+  };
+  ring.full().arrive_expecting(STAGE_WEIGHTS);
+  if (CLUSTER > 1 && tile.readers & PARTNER) return load.operator()<CLUSTER>(blockIdx.x % CLUSTER);
+#pragma unroll
+  for (int share = 0; share < CLUSTER; ++share) load.operator()<1>(share);
 }

@@ -4,8 +4,11 @@
 #include "gemm/epilogue.cuh"
 #include "hopper/async.cuh"
 
-// With FP8, each slab has a scale for each of its weight rows, and then for each of its tokens.
-constexpr int SCALE_SLAB = FP8_TOKENS ? (TILE_CHANNELS + TILE_TOKENS) * sizeof(float) : 0;
+// With FP8, each slab has room for a scale for each of its weight rows, and then for its tokens'.
+// Gathered one by one, those would take a quarter of a step's requests to L2. So where registers
+// allow, one stage brings those of SCALE_STEPS steps.
+constexpr int SCALE_STEPS = GEMM1 && !TRANSPOSED ? 4 : 1;
+constexpr int SCALE_SLAB = FP8_TOKENS * (TILE_CHANNELS + SCALE_STEPS * TILE_TOKENS) * sizeof(float);
 constexpr int SCALES_OFFSET = STAGES * STAGE_BYTES;
 constexpr int STAGING_OFFSET = SCALES_OFFSET + STAGES * SLABS * SCALE_SLAB;
 constexpr int BARRIERS_OFFSET = STAGING_OFFSET + WARPGROUPS * Epilogue::BYTES;
@@ -17,7 +20,10 @@ static_assert(BLOCKS_PER_SM * (SHARED_BYTES + 1024) <= 228 * 1024, "an SM's shar
 // Each role holds its own position in the ring.
 class Ring {
  public:
-  __device__ explicit Ring(const char* shared) : base_(shared_address(shared)) {}
+  // The whole warp calls this. The shuffle keeps the compiler from working the address out again in
+  // each K step, from a special register that is slow to read.
+  __device__ explicit Ring(const char* shared)
+      : base_(__shfl_sync(ALL_LANES, shared_address(shared), 0)) {}
 
   __device__ void init_barriers(int producer_arrivals) const {
     constexpr int READING_WARPS = WARPGROUPS * 4 * CLUSTER;

@@ -30,13 +30,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         tile_weights.copy(stage(step), step);
         token_rows.copy(stage(step) + STAGE_WEIGHTS, step, problem.depth);
       }
-      asm volatile("cp.async.commit_group;" ::: "memory");
+      commit_copies();
     };
 
     Accumulators acc = {};
 #pragma unroll 1
     for (int step = 1 - STAGES; step < k_steps; ++step) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+      wait_for_copies<STAGES - 2>();
       __syncthreads();  // this step has landed, and the stage of the one before is free
       load(step + STAGES - 1);
       if (step < 0) continue;

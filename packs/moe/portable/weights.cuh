@@ -4,7 +4,7 @@
 #include "common/fp8.cuh"
 #include "gemm/decode.cuh"
 #include "gemm/gather.cuh"
-#include "portable/mma.cuh"
+#include "gemm/mma.cuh"
 
 constexpr int THREADS = WARPGROUPS * WARPGROUP;
 
@@ -48,10 +48,7 @@ class Weights {
           expert_ + (first_block_ + block) * problem_.weight_strides.channel + step * SPAN;
       for (int byte = threadIdx.x * 16; byte < SPAN; byte += THREADS * 16) {
         const bool inside = exists && byte < bytes;
-        const uint32_t to = stage + block * SPAN + byte;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
-                     "l"(inside ? from + byte : expert_), "r"(inside ? 16 : 0)
-                     : "memory");
+        copy_chunk(stage + block * SPAN + byte, inside ? from + byte : expert_, inside);
       }
     }
   }

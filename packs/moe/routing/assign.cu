@@ -16,9 +16,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS)
   const int end = sorter.end_token() * sort.top_k;
   for (int slot = sorter.first_token() * sort.top_k + threadIdx.x; slot < end;
        slot += SORT_THREADS) {
-    const int64_t expert = id_bytes == 8 ? static_cast<const int64_t*>(ids)[slot]
-                                         : static_cast<const int*>(ids)[slot];
-    sorter.record(slot, expert, load_float(weights, weights_type, slot));
+    sorter.record(slot, load_id(ids, id_bytes, slot), load_float(weights, weights_type, slot));
   }
   sorter.finish_counting();
 }

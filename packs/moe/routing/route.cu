@@ -44,18 +44,26 @@ __device__ float warp_sum(float value) {
 
 // The test keeps an infinite maximum from making a NaN.
 __device__ float exp_below(float logit, float top) {
-  return logit == top ? 1.0f : expf(logit - top);
+  return expf(logit == top ? 0.0f : logit - top);
 }
 
 struct Softmax {
   float top, sum;
 };
 
+// Within a unit in the last place. Division has a branch, which would keep a lane's values from
+// being worked on together.
+__device__ float inverse(float value) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+  return guess == 0 ? guess : fmaf(guess, fmaf(-value, guess, 1.0f), guess);
+}
+
 __device__ float score_of(float logit, Score score, Softmax softmax) {
-  if (score == Score::logit) return logit;
   const bool sigmoid = score == Score::sigmoid;
   const float power = exp_below(sigmoid ? -logit : logit, sigmoid ? 0.0f : softmax.top);
-  return (sigmoid ? 1.0f : power) / (sigmoid ? 1.0f + power : softmax.sum);
+  const float share = (sigmoid ? 1.0f : power) * inverse(sigmoid ? 1.0f + power : softmax.sum);
+  return score == Score::logit ? logit : share;
 }
 
 // The experts that this lane looks after: `count` of them, from `first` in steps of `stride`.
@@ -110,29 +118,45 @@ __device__ bool group_survives(const uint32_t (&keys)[VALUES], const Rule& rule,
   }
   const uint32_t worth = key_of(value_of(best) + value_of(second));
   int rank = 0;
-  for (int rival = 0; rival < rule.groups; ++rival) {
-    const uint32_t theirs = __shfl_sync(ALL_LANES, worth, rival * rule.group_lanes);
-    rank += theirs > worth || (theirs == worth && rival < group);
+  for (int first = 0; first < rule.groups; first += 8) {
+#pragma unroll
+    for (int r = 0; r < 8; ++r) {
+      const int rival = first + r;
+      const uint32_t theirs = __shfl_sync(ALL_LANES, worth, rival * rule.group_lanes);
+      rank += rival < rule.groups & (theirs > worth | theirs == worth & rival < group);
+    }
   }
   return rank < rule.top_groups;
+}
+
+struct Candidate {
+  uint32_t key;
+  int place;
+};
+
+// By halves, so that the comparisons need not wait for each other. The lower place wins a tie.
+template <int FIRST = 0, int COUNT = VALUES> __device__ Candidate best_of(const uint32_t* keys) {
+  if constexpr (COUNT == 1) {
+    return {keys[FIRST], FIRST};
+  } else {
+    const Candidate low = best_of<FIRST, COUNT / 2>(keys);
+    const Candidate high = best_of<FIRST + COUNT / 2, COUNT / 2>(keys);
+    return {max(low.key, high.key), high.key > low.key ? high.place : low.place};
+  }
 }
 
 // Lane j returns the j-th best expert. The lowest index wins a tie.
 __device__ int take_best(uint32_t (&keys)[VALUES], const Share& share, int top_k) {
   int mine = 0;
+#pragma unroll 1
   for (int j = 0; j < top_k; ++j) {
-    uint32_t best = NO_KEY;
-    int place = 0;
-#pragma unroll
-    for (int v = 0; v < VALUES; ++v) {
-      if (keys[v] > best) best = keys[v], place = v;
-    }
+    const auto [best, place] = best_of(keys);
     const int expert = share.first + place * share.stride;
-    const bool leads = best == __reduce_max_sync(ALL_LANES, best);
-    const int winner = __reduce_min_sync(ALL_LANES, leads ? expert : INT32_MAX);
+    const int bid = best == __reduce_max_sync(ALL_LANES, best) ? expert : INT32_MAX;
+    const int winner = __reduce_min_sync(ALL_LANES, bid);
 #pragma unroll
     for (int v = 0; v < VALUES; ++v) {
-      if (leads && winner == expert && place == v) keys[v] = NO_KEY;
+      if (winner == bid & place == v) keys[v] = NO_KEY;
     }
     if (threadIdx.x % 32 == j) mine = winner;
   }
@@ -148,7 +172,7 @@ __device__ float weight_of(float logit, bool chosen, const Rule& rule, Softmax s
 }
 
 // With no workspace, it only writes `ids_out` and `weights_out`.
-extern "C" __global__ void __launch_bounds__(SORT_THREADS, 1)
+extern "C" __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
     route(const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
           const __grid_constant__ Rule rule, const __grid_constant__ Sort sort,
           const __grid_constant__ InputTensors states, const __grid_constant__ Input input) {

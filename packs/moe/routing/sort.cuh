@@ -49,6 +49,7 @@ class Sorter {
   }
 
   __device__ void finish_counting() {
+    if (!sort_.gemm1.capacity) return;  // the direct kernels take the slots as they are
     __syncthreads();
     if (sort_.chunks == 1) return place([&](int e) { return int2{0, counts_[e]}; });
     int* mine = array<int>(sort_.counts) + blockIdx.x * sort_.local_experts;

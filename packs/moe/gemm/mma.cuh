@@ -1,7 +1,8 @@
-// The warp's matrix instruction, D[16, 8] += A[16, 16] * B[8, 16], and the loading of its operands.
+// The warp's matrix instruction, D[16, 8] += A[16, K] * B[8, K], with 32 bytes of K, and the
+// loading of its operands.
 #pragma once
 
-#include "gemm/variant.cuh"
+#include "gemm/problem.cuh"
 
 __device__ void load_matrices(uint32_t (&r)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -11,15 +12,17 @@ __device__ void load_matrices(uint32_t (&r)[4], uint32_t address) {
 }
 
 __device__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define MMA(TYPE)                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3},"     \
+#define MMA(K, TYPE)                                                                      \
+  asm("mma.sync.aligned.m16n8" K ".row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3},"     \
       " {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                    \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (is_same<T, bf16>) {
-    MMA("bf16");
+  if constexpr (FP8_TOKENS) {
+    MMA("k32", "e4m3");
+  } else if constexpr (is_same<T, bf16>) {
+    MMA("k16", "bf16");
   } else {
-    MMA("f16");
+    MMA("k16", "f16");
   }
 #undef MMA
 }

@@ -1,0 +1,31 @@
+// The functions between the two GEMMs. Each takes a channel's gate and up.
+#pragma once
+
+#include "gemm/problem.cuh"
+
+struct Swiglu {
+  __device__ float operator()(float gate, float up) const { return gate * quick_sigmoid(gate) * up; }
+};
+
+// Whatever the problem's Activation describes. With no gate, it takes the channel as `gate`.
+class AnyActivation {
+ public:
+  __device__ AnyActivation(const Problem& problem, const Tensors& tensors, int expert)
+      : problem_(problem),
+        alpha_(tensors.alphas ? tensors.alphas[expert] : problem.activation.alpha),
+        beta_(tensors.betas ? tensors.betas[expert] : problem.activation.beta),
+        limit_(tensors.limits ? tensors.limits[expert] : problem.activation.limit) {}
+
+  __device__ float operator()(float gate, float up) const {
+    const Activation& f = problem_.activation;
+    const float g = at_most(gate, limit_);
+    const float s = fminf(g * g, 36.0f);  // every sigmoid here has saturated by |g| = 6
+    const float p = f.p0 + s * (f.p1 + s * (f.p2 + s * (f.p3 + s * f.p4)));
+    const float u = at_least(at_most(up, limit_), -limit_) + beta_;
+    return g * quick_sigmoid(alpha_ * g * p) * (problem_.gated ? u : f.squared ? g : 1.0f);
+  }
+
+ private:
+  const Problem& problem_;
+  float alpha_, beta_, limit_;
+};
