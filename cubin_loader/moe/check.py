@@ -9,8 +9,10 @@ from torch import Tensor
 
 from cubin_loader import Pack
 from cubin_loader.moe.activation import Activation
+from cubin_loader.moe.choice import dimensions, is_direct
 from cubin_loader.moe.experts import DTYPE_NAMES, Experts
 from cubin_loader.moe.layer import fused_experts, fused_moe, workspace_bytes
+from cubin_loader.moe.operands import operands_of
 from cubin_loader.moe.quantizer import Scheme
 from cubin_loader.moe.reference import reference_experts, reference_route
 from cubin_loader.moe.routing import Routing
@@ -66,14 +68,20 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
                 "out": torch.full_like(out, torch.nan),
                 "workspace": torch.full((size,), poison, dtype=torch.uint8, device="cuda"),
             }
-            if kernel.op == "assign":
+            if kernel.op == "assign" or (is_direct(kernel) and kernel.op == "gemm2"):
                 results.append(
                     fused_experts(x, ids, weights, experts, scale_input=scaled, **options)
                 )
             else:
                 results.append(fused_moe(x, logits, experts, routing, **options))
         expected = reference_experts(
-            x, ids, weights, experts, scale_input=scaled, fp8_activations=fp8
+            x,
+            ids,
+            weights,
+            experts,
+            scale_input=scaled,
+            fp8_activations=fp8,
+            fp32_sums=is_direct(kernel),
         )
         if not (error := row_error(results[0], expected)) < (FP8_TOLERANCE if fp8 else TOLERANCE):
             raise AssertionError(f"{label}: a row is wrong by {error:.3g}")
@@ -104,7 +112,15 @@ def _cases(kernel: KernelEntry) -> Iterator[Case]:
         yield Case("odd count", 5, random_experts(most - 3, 128, 64), Routing.softmax(32))
         return
     cases = _layers(_DTYPES[str(kernel.attributes.get("dtype", "bf16"))], *scheme_for(kernel))
-    yield from (case for case in cases if case.tokens > 1 or kernel.op != "scatter")
+    for case in cases:
+        top_k = case.routing.top_k
+        if is_direct(kernel):
+            most = (kernel.requires["slots"].max or top_k) // top_k
+            case = case._replace(tokens=min(case.tokens, most), states=None)
+        sizes = dimensions(operands_of(case.experts).shape, case.tokens, top_k)
+        allowed = all(bounds.holds(sizes[name]) for name, bounds in kernel.requires.items())
+        if allowed and (case.tokens > 1 or kernel.op != "scatter"):
+            yield case
 
 
 @lru_cache(8)
@@ -132,6 +148,7 @@ def _layers(dtype: torch.dtype, scheme: Scheme | None, step: int) -> list[Case]:
     ]
     if scheme == "fp8_block":
         cases += [
+            Case("up starts within a block", 700, layer(3, 912, 320), top2),
             Case("per channel", 400, layer(4, 400, 528, scheme="fp8_channel"), top2, "fp8"),
             Case("static", 400, layer(4, 400, 528, scheme="fp8_tensor", static=True), top2),
         ]

@@ -12,19 +12,21 @@ from cubin_loader import Gpu, Pack, TensorMap
 from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import FLOATS
 from cubin_loader.moe.call import Call, Outputs, RouteCall
+from cubin_loader.moe.choice import Request
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.operands import SWIZZLE, Operands, forget_checked_calls, operands_of
-from cubin_loader.moe.plan import Conversion, Plan, Request, plan_layer, plan_route, rule_of
+from cubin_loader.moe.plan import Plan, plan_layer, plan_route, rule_of
 from cubin_loader.moe.quantized import QuantizedStates
 from cubin_loader.moe.routing import Routing
 from cubin_loader.moe.source import States, is_readable, readable, source_of
+from cubin_loader.moe.structs import Conversion
 from cubin_loader.moe.workspace import ceil_div
 
 Tensors = tuple[Tensor | None, ...]
 Seen = tuple[Experts, int, Pack | None]  # with the call's top_k and pack
 
 _CALLS_KEPT = 4096
-_NOTHING, _NO_CONVERSION = (None,) * 4, Conversion()
+_NOTHING, _NO_CONSTANTS, _NO_CONVERSION = (None,) * 4, (None,) * 3, Conversion()
 _call_options = attrgetter("scale_input", "finalize", "fuse_finalize", "pack", "force")
 _routing_choices = attrgetter(*(f.name for f in dataclasses.fields(Routing) if f.name != "bias"))
 
@@ -118,7 +120,9 @@ def _launch(call: Call, operands: Operands, plan: Plan, states: States, outputs:
         given = (states.data, states.scale, _dense(states.global_scale))
     else:
         given = (states, None, None)
-    if plan.conversion.hidden:
+    if plan.slots:
+        _multiply_directly(call, operands, plan, given[0], scratch, ids, out)
+    elif plan.conversion.hidden:
         _sort(call, plan, scratch, ids, (*given, operands.gemm1.input_scale))
         _multiply(call, operands, plan, (scratch, scratch), scratch, rows, out)
     else:
@@ -183,6 +187,7 @@ def _route(call: RouteCall, outputs: Outputs) -> None:
 
 
 def _sort(call: Call, plan: Plan, scratch: Tensor, ids: Tensor | None, states: Tensors) -> None:
+    assert plan.first
     kernel, grid, sort = plan.first
     last = (sort, states, plan.conversion)
     if call.routing is not None:
@@ -209,7 +214,7 @@ def _multiply(
     """`x` holds the tokens and their scales. `rows` is the start of `scratch`, as GEMM2's input."""
     first, second, pdl = operands.gemm1, operands.gemm2, call.pdl
     kernel, grid, problem = plan.gemm1
-    per_expert = tuple(map(_dense, operands.per_expert)) if operands.per_expert else _NOTHING
+    per_expert = (*_constants(operands), _dense(second.input_scale))
     tensors = (scratch, scratch, first.bias, *per_expert, first.scales, x[1])
     kernel.launch(first.weights_for(kernel), x[0], tensors, problem, grid=grid, pdl=pdl)
     if call.fuse_finalize:
@@ -223,6 +228,41 @@ def _multiply(
     if plan.combine:
         kernel, grid, constants = plan.combine
         kernel.launch(scratch, out, constants, grid=grid, pdl=pdl)
+
+
+def _multiply_directly(
+    call: Call,
+    operands: Operands,
+    plan: Plan,
+    x: Tensor | None,
+    scratch: Tensor,
+    ids_out: Tensor | None,
+    out: Tensor,
+) -> None:
+    ids: Tensor | None
+    weights: Tensor | None
+    if plan.first:
+        _sort(call, plan, scratch, ids_out, _NOTHING)
+        ids, weights, slots = scratch, scratch, plan.slots
+    else:
+        assert plan.slots and call.topk_ids is not None and call.topk_weights is not None
+        ids, weights = _dense(call.topk_ids), _dense(call.topk_weights)
+        slots = plan.slots._replace(
+            id_bytes=call.topk_ids.element_size(),
+            weights_type=FLOATS.index(call.topk_weights.dtype),
+        )
+    first, second = operands.gemm1, operands.gemm2
+    for (kernel, grid, problem), side, tokens, to, constants, fixed_scale in (
+        (plan.gemm1, first, x, scratch, _constants(operands), first.input_scale),
+        (plan.gemm2, second, scratch, out, _NO_CONSTANTS, _dense(second.input_scale)),
+    ):
+        tensors = (scratch, to, side.bias, *constants, fixed_scale, side.scales, None)
+        inputs = (side.weights_for(kernel), tokens, ids, weights)
+        kernel.launch(*inputs, tensors, slots, problem, grid=grid, pdl=call.pdl)
+
+
+def _constants(operands: Operands) -> Tensors:
+    return tuple(map(_dense, operands.per_expert)) if operands.per_expert else _NO_CONSTANTS
 
 
 def _scratch(plan: Plan, out: Tensor, width: int, given: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,10 @@ class Chooser:
             raise TypeError(f"force takes a tuple of kernel names; write ({force!r},)")
         self._device, self._shape = device, shape
         self._unused = set(force)
-        self._forced = {k.op: k.name for k in self._pack.manifest.kernels if k.name in self._unused}
+        self.forced = [k for k in self._pack.manifest.kernels if k.name in self._unused]
+
+    def fitting(self, op: str, **attributes: bool | int | str) -> Sequence[KernelEntry]:
+        return self._pack.explain(op, device=self._device, **self._shape, **attributes).eligible
 
     def choose(
         self,
@@ -50,9 +53,17 @@ class Chooser:
     ) -> Kernel:
         """A preferred kernel if one fits, or else the cheapest of the highest priority."""
         query = self._shape | attributes
-        if op in self._forced:
-            query["name"] = self._forced[op]
-        entries = self._pack.explain(op, device=self._device, **query).require()
+        if op in (forced := {entry.op: entry.name for entry in self.forced}):
+            query["name"] = forced[op]
+        explanation = self._pack.explain(op, device=self._device, **query)
+        if op in forced and not explanation.eligible:
+            for kernel, cause, reason in explanation.rejected:
+                if kernel.name == forced[op] and cause == "attribute":
+                    raise NoKernelError(
+                        f"force names {kernel.name}, which does not fit this call: {reason}. "
+                        "`moe.tactics` lists the pairs that do"
+                    )
+        entries = explanation.require()
         best = [e for e in entries if e.name in preferred]
         name = min(best or (e for e in entries if e.priority == entries[0].priority), key=cost).name
         log.debug("chose %s for %s %s", name, op, query)

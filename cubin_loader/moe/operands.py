@@ -136,7 +136,7 @@ class Operands:
             self.gemm2.projection,
             _activation(experts.activation),
         )
-        values = (*experts.activation._constants().values(), self.gemm2.input_scale)
+        values = experts.activation._constants().values()
         per_expert = [value if isinstance(value, Tensor) else None for value in values]
         self.per_expert = per_expert if any(t is not None for t in per_expert) else []
         self.checked_calls = _checked_calls(

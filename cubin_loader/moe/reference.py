@@ -32,11 +32,13 @@ def reference(
     routing: Routing,
     *,
     fp8_activations: bool = False,
+    fp32_sums: bool = False,
 ) -> Tensor:
     """What `fused_moe` computes, in fp32.
 
     With `fp8_activations`, it rounds each GEMM's input to FP8 as Hopper's kernels do. On that GPU
     it then also takes GEMM1's sums from the tensor cores, which decide how the next input rounds.
+    The kernels for a few tokens sum in fp32; compare those with `fp32_sums`.
     """
     Call(hidden_states, experts, logits=logits, routing=routing).check_inputs(any_float=True)
     ids, weights = reference_route(logits, routing)
@@ -47,6 +49,7 @@ def reference(
         experts,
         scale_input=routing.scale_input,
         fp8_activations=fp8_activations,
+        fp32_sums=fp32_sums,
     )
 
 
@@ -84,6 +87,7 @@ def reference_experts(
     *,
     scale_input: bool = False,
     fp8_activations: bool = False,
+    fp32_sums: bool = False,
 ) -> Tensor:
     """What `fused_experts` computes, in fp32."""
     call = Call(hidden_states, experts, topk_ids=topk_ids, topk_weights=topk_weights)
@@ -100,13 +104,14 @@ def reference_experts(
         else:
             fp8_states = _to_fp8(x, experts.gate_up, 0)
         x = fp8_states.dequantize()[:, :hidden]
+    on_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device) == _HOPPER
     out = x.new_zeros(x.shape)
     for expert in range(experts._local):
         token, slot = torch.where(topk_ids == experts.expert_offset + expert)
         if not len(token):
             continue
         weight = topk_weights[token, slot, None].float()
-        if fp8_states and x.is_cuda and torch.cuda.get_device_capability(x.device) == _HOPPER:
+        if fp8_states and on_hopper and not fp32_sums:
             halves = _on_tensor_cores(fp8_states, token, experts, expert)
         else:
             gate_up = experts._by_half(_dense(experts.gate_up, expert)[None])[0, ..., :hidden]

@@ -2,21 +2,22 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from cubin_loader import NoKernelError, Pack, gpu_of
 from cubin_loader.moe import arguments, execution, tuned
 from cubin_loader.moe.call import Call
-from cubin_loader.moe.experts import DTYPE_NAMES, Experts
-from cubin_loader.moe.kernels import moe_pack
+from cubin_loader.moe.choice import GEMMS, dimensions, needs
+from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.kernels import Chooser, moe_pack
 from cubin_loader.moe.layer import fused_moe
 from cubin_loader.moe.operands import operands_of
-from cubin_loader.moe.plan import dimensions
 from cubin_loader.moe.routing import Routing
 
 Tactic = tuple[str, ...]  # the names of a GEMM1 and a GEMM2, for `force`
@@ -42,22 +43,21 @@ class Tuning(NamedTuple):
 
 def tactics(experts: Experts, tokens: int, top_k: int, *, pack: Pack | None = None) -> list[Tactic]:
     """Each pair of GEMMs that can run this call and that no quirk blocks. Pass one as `force`."""
+    return [tactic for group in _groups(experts, tokens, top_k, pack) for tactic in group]
+
+
+def _groups(experts: Experts, tokens: int, top_k: int, pack: Pack | None) -> list[list[Tactic]]:
+    """The tactics on sorted rows and the direct ones, whose kernels never mix."""
     _check_sizes(experts, tokens, top_k)
-    found = []
     device, shape = arguments.device_index("experts", _anchor(experts)), operands_of(experts).shape
-    query: dict[str, Any] = {"dtype": DTYPE_NAMES[shape.dtype], "fused_finalize": False}
-    query |= dimensions(shape, tokens, top_k) | {"device": device}
-    names = [
-        [k.name for k in moe_pack(pack).candidates(op, **query, **dict[str, Any](side.needs))]
-        for op, side in (("gemm1", shape.gemm1), ("gemm2", shape.gemm2))
-    ]
-    for first in names[0]:
-        for second in names[1]:
-            try:
-                found.append(_planned(experts, tokens, top_k, pack, (first, second)))
-            except NoKernelError:  # this GEMM1 cannot write what that GEMM2 reads
-                continue
-    return found
+    chooser = Chooser(pack, device, (), **dimensions(shape, tokens, top_k))
+    groups: list[list[Tactic]] = [[], []]
+    for group, is_sorted in zip(groups, (True, False), strict=True):
+        fitting = (chooser.fitting(op, **needs(shape, op), sorted=is_sorted) for op in GEMMS)
+        for first, second in product(*fitting):
+            with suppress(NoKernelError):  # they do not go together, or one needs `fuse_finalize`
+                group.append(_planned(experts, tokens, top_k, pack, (first.name, second.name)))
+    return groups
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def tune_layer(
         usual = _planned(experts, tokens, top_k, pack, ())
         measure = partial(_measure, experts, tokens, top_k, pack)
         timings.append(
-            timing := _search(tokens, usual, tactics(experts, tokens, top_k, pack=pack), measure)
+            timing := _search(tokens, usual, _groups(experts, tokens, top_k, pack), measure)
         )
         choices.append(tuned.Choice(tokens, () if timing.tactic == usual else timing.tactic))
         progress(len(timings), len(counts))
@@ -107,14 +107,18 @@ def tune_layer(
 def _search(
     tokens: int,
     usual: Tactic,
-    valid: list[Tactic],
+    groups: list[list[Tactic]],
     measure: Callable[[Sequence[Tactic]], list[float]],
 ) -> Timing:
     """The two GEMMs hardly affect each other, so each is varied with the other held."""
-    best = usual
-    for held in (1, 0):
-        rivals = [tactic for tactic in valid if tactic[held] == best[held]]
-        _, best = min(zip(measure(rivals), rivals, strict=True))
+    winners = []
+    for group in filter(None, groups):
+        best = usual if usual in group else group[0]
+        for held in (1, 0):
+            rivals = [tactic for tactic in group if tactic[held] == best[held]]
+            time, best = min(zip(measure(rivals), rivals, strict=True))
+        winners.append((time, best))
+    _, best = min(winners)
     # Afresh, since the least of many noisy times is too low.
     before, after = measure([usual, best])
     if best == usual or after > before * (1 - _NOISE):

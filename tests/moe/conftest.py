@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -22,11 +24,13 @@ def posing(driver, tensors, monkeypatch):
 
 @pytest.fixture
 def portable_pack(tmp_path):
-    """The pack, with an operator's rule that blocks the Hopper kernels."""
+    """The pack, with an operator's rules that block the Hopper kernels."""
     rules = tmp_path / "quirks.json"
-    rules.write_text(
-        '{"quirks": [{"id": "no-hopper", "reason": "A test.", "match": {"family": "hopper"}}]}'
-    )
+    blocked = [
+        {"id": f"no-{family}", "reason": "A test.", "match": {"family": family}}
+        for family in ("hopper", "direct")
+    ]
+    rules.write_text(json.dumps({"quirks": blocked}))
     return open_pack("moe", quirks=rules)
 
 

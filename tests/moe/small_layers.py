@@ -20,11 +20,13 @@ for name in pack.preload():
     dtype = torch.float16 if entry.attributes.get("dtype") == "f16" else torch.bfloat16
     scheme, step = scheme_for(entry)
     hidden, intermediate = (size + -size % step for size in (208, 72))
+    if "scale_run" in entry.requires:
+        intermediate = 192
     shard = {"expert_offset": 1, "total_experts": 5}
     experts = made(3, hidden, intermediate, dtype, bias=True, scheme=scheme, **shard)
     fused = bool(entry.attributes.get("fused_finalize"))
     options = {"pack": pack, "force": (name,), "fuse_finalize": fused}
-    for tokens in (17, 411) if entry.op == "scatter" else (1, 411):
+    for tokens in (17 if entry.op == "scatter" else 1, 10 if "slots" in entry.requires else 411):
         x, logits = torch.randn(tokens, hidden).to("cuda", dtype), torch.randn(tokens, 5).cuda()
         routing = moe.Routing.renormalize(3)
         if entry.op == "assign":

@@ -147,7 +147,7 @@ def test_every_model_resolves_within_the_shared_memory(gpu):
                 launch = kernel.entry.launch
                 assert launch.shared_bytes + launch.static_shared_bytes <= Gpu(gpu).shared_bytes
                 family = kernel.attributes.get("family")
-                assert family in (None, "hopper" if gpu == "9.0" else "portable")
+                assert family in (None, *(("hopper", "direct") if gpu == "9.0" else ("portable",)))
 
 
 def test_quirks_make_hopper_fall_back_on_the_portable_kernels(portable_pack):
