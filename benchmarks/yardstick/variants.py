@@ -1,7 +1,7 @@
 """Times every GEMM variant of a pack by itself, for fitting the cost model and pruning variants.
 
-Prints one JSON line for each case. A variant's figure is that of the whole layer with it forced,
-and the cost model's own choice for the other GEMM.
+Prints one JSON line for each case. Each figure is that of the whole layer with a pair of kernels
+forced. One of the pair is varied at a time.
 """
 
 import argparse
@@ -10,46 +10,39 @@ import json
 from functools import partial
 
 import torch
-from cases import BYTES_PER_WEIGHT, MODELS, Batch, Model, batches
+from cases import ALL_MODELS, BYTES_PER_WEIGHT, Batch, batches
 from ours import experts_of, routing_of
 from reference import Weight
 from run import time_us
 
 import cubin_loader
 from cubin_loader import moe
-from cubin_loader.moe.operands import operands_of, tile_sides
-
-OTHER_MODELS = {
-    "granite": Model(1024, 512, 32, 32, 8, False),
-    "gpt-oss-padded": Model(2944, 2944, 32, 32, 4, False),
-    "qwen3-next": Model(2048, 512, 512, 512, 10, False),
-}
+from cubin_loader.moe.operands import tile_sides
 
 
-def plausible(kernel: cubin_loader.Kernel, rows: float) -> bool:
+def plausible(attributes: dict, rows: float) -> bool:
     """Leaves out tiles that are far too narrow, which are slow to time, or far too wide."""
-    tokens, _ = tile_sides(kernel.attributes)
+    if attributes["family"] != "hopper":
+        return attributes["family"] == "direct"
+    tokens, _ = tile_sides(attributes)
     return min(rows / 2, 128) <= tokens <= max(32, 6 * rows)
 
 
 def main() -> None:
-    models = MODELS | OTHER_MODELS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pack", default="moe")
-    parser.add_argument("--models", nargs="+", default=list(models), choices=models)
+    parser.add_argument("--models", nargs="+", default=list(ALL_MODELS), choices=ALL_MODELS)
     parser.add_argument("--formats", nargs="+", default=list(BYTES_PER_WEIGHT))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 16, 128, 512, 1024, 8192])
     args = parser.parse_args()
     pack = cubin_loader.open_pack(args.pack)
+    entries = {entry.name: entry.attributes for entry in pack.manifest.kernels}
     for name, fmt in itertools.product(args.models, args.formats):
-        m = models[name]
+        m = ALL_MODELS[name]
         gate_up = Weight.random(fmt, m.local_experts, 2 * m.intermediate, m.hidden)
         experts = experts_of(
             m, gate_up, Weight.random(fmt, m.local_experts, m.hidden, m.intermediate)
         )
-        query = {"dtype": "bf16", "fused_finalize": False, "family": "hopper"}
-        query |= operands_of(experts).shape.gemm1.needs
-        kernels = [k for op in ("gemm1", "gemm2") for k in pack.candidates(op, **query)]
 
         def layer(batch: Batch, force: tuple[str, ...], m=m, experts=experts) -> torch.Tensor:
             routing = routing_of(m, batch.bias)
@@ -59,9 +52,14 @@ def main() -> None:
 
         for tokens in args.tokens:
             inputs, rows = batches(m, tokens), tokens * m.top_k / m.experts
-            tactics = [(), *((k.name,) for k in kernels if plausible(k, rows))]
+            valid = moe.tactics(experts, tokens, m.top_k, pack=pack)
+            useful = [pair for pair in valid if all(plausible(entries[n], rows) for n in pair)]
+            tactics = [
+                (),
+                *(pair for pair in useful if set(pair) & set(useful[0]) or "direct" in pair[0]),
+            ]
             times = {
-                "".join(force) or "default": round(
+                " ".join(force) or "default": round(
                     time_us([partial(layer, b, force) for b in inputs], 10), 1
                 )
                 for force in tactics
