@@ -44,7 +44,9 @@ def cases(rows: list[Row]) -> None:
     def line(model: object, fmt: object) -> list[object]:
         own = where(rows, model=model, format=fmt)
         bandwidth, rate = (max(r[key] / r["ours"] / 1e6 for r in own) for key in ("bytes", "flop"))
-        memory = max(row["ours-workspace"] for row in own) >> 20
+        memory = " / ".join(
+            str(max(row[f"{who}-workspace"] for row in own) >> 20) for who in ("ours", "vllm")
+        )
         return [model, fmt, *map(cell, own), f"{bandwidth:.2f}", f"{rate:.0f}", memory]
 
     head = ["Model", "Format", *distinct(rows, "tokens"), "TB/s", "TFLOPS", "MiB"]

@@ -22,6 +22,7 @@ _PLANS_KEPT = 4096
 _WARP = 32
 _THREAD_CHANNELS = 8  # in the combine, and in the conversion of the hidden states
 _HELPERS_PER_SM = 4  # blocks that convert the hidden states
+_COMBINERS_PER_SM = 64  # past this many blocks, each takes more of a token's channels
 _DIRECT_BLOCK_STEP = 8
 _STREAMING_OUTPUT = 1 << 24  # bytes; past this, evicting weights first slows GEMM2's own writes
 _MOST_WORK = 1 << 30  # a GEMM numbers its tiles with an int
@@ -169,6 +170,7 @@ def _grouped(
     if request.finalize and not request.fuse_finalize:
         kernel = chooser.choose("combine", dtype=DTYPE_NAMES[shape.dtype])
         blocks = ceil_div(hidden, kernel.entry.launch.block[0] * _THREAD_CHANNELS)
+        blocks = min(blocks, ceil_div(_COMBINERS_PER_SM * request.sms, tokens))
         offsets = (workspace.expert_rows, workspace.slot_rows, workspace.slot_weights)
         combine = Step(kernel, (tokens, blocks), (top_k, hidden, not request.scale_input, *offsets))
 

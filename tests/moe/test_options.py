@@ -13,6 +13,7 @@ from cubin_loader.moe import Activation, Experts, Routing, layer
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.workspace import Workspace
 
 TOP2 = Routing.renormalize(2)
 
@@ -175,3 +176,16 @@ def test_a_quirky_kernel_needs_allowing_even_when_forced(portable_pack):
 def test_a_forced_name_must_be_launched():
     with pytest.raises(NoKernelError, match="force names 'gemm3'"):
         chosen(MODELS["granite"], 4, "9.0", force=("gemm3",))
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_workspace_is_linear_and_no_larger_than_vllms(model, fp8):
+    def size(tokens):
+        sizes = (model.experts, model.hidden, model.intermediate)
+        return Workspace.of(tokens, model.top_k, *sizes, fp8).size
+
+    hidden, intermediate = model.hidden, model.intermediate
+    per_token = model.top_k * 2 * (max(intermediate, hidden) + max(2 * intermediate, hidden))
+    assert all(size(tokens) <= tokens * per_token for tokens in (1, 16, 1000, 8192, 100_000))
+    assert size(80_000) == pytest.approx(10 * size(8000), rel=0.01)

@@ -39,11 +39,13 @@ __device__ void multiply(Accumulators& acc, Ring& ring, const Problem& problem, 
       }
     };
     start(0);
+    __syncwarp();  // or the wait for these scales is put between the wgmmas
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       // A token's four lanes each keep the scale of one step.
       const int place = TILE_CHANNELS + (token + 8 * h) * SCALE_STEPS + lane % SCALE_STEPS;
-      if (step % SCALE_STEPS == 0) kept[h] = read_scale(ring.scales(0), place);
+      const float fresh = read_scale(ring.scales(0), place);
+      kept[h] = step % SCALE_STEPS ? kept[h] : fresh;
       of_token[h] = SCALE_STEPS == 1 ? kept[h] : __shfl_sync(ALL_LANES, kept[h], step, SCALE_STEPS);
       if (blocks) read_scale_pair(of_block[h], ring.scales(0), 2 * h);
     }

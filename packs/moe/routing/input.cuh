@@ -30,29 +30,14 @@ class InputConverter {
   __device__ InputConverter(const Input& input, const InputTensors& tensors)
       : input_(input), tensors_(tensors) {}
 
-  // Each half of a warp takes 128 channels of a token at a time.
   __device__ void run(const Sort& sort, void* workspace) const {
     const unsigned thread = (blockIdx.x - sort.chunks) * SORT_THREADS + threadIdx.x;
     const unsigned threads = (gridDim.x - sort.chunks) * SORT_THREADS;
-    const unsigned groups = ceil_div(input_.hidden, FP8_GROUP), items = sort.tokens * groups;
-    const unsigned step = threads / GROUP_LANES, own = thread / GROUP_LANES % 2;
-    for (unsigned first = thread / 32 * 2; first < items; first += BATCH * step) {
-      const auto for_batch = [&](auto body) {
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b) {
-          const unsigned item = first + b * step + own;
-          const int channel = item % groups * FP8_GROUP + thread % GROUP_LANES * 8;
-          body(b, item, item / groups, channel, item < items && channel < input_.hidden);
-        }
-      };
-      uint4 raw[BATCH] = {};
-      float scales[BATCH] = {};
-      for_batch([&](int b, unsigned, int64_t token, int channel, bool live) {
-        if (live) raw[b] = load(token, channel), scales[b] = scale_of(token, channel);
-      });
-      for_batch([&](int b, unsigned item, int64_t token, int channel, bool live) {
-        store(workspace, decode(raw[b], scales[b]), item, token * input_.hidden + channel, live);
-      });
+    // With the usual encodings known to the compiler, the loop keeps up with memory.
+    if (input_.from == Encoding::bf16 && input_.to == Encoding::fp8) {
+      convert(Encoding::bf16, Encoding::fp8, sort.tokens, workspace, thread, threads);
+    } else if (input_.hidden) {
+      convert(input_.from, input_.to, sort.tokens, workspace, thread, threads);
     }
     for (int64_t i = thread; i < input_.counter_count; i += threads) {
       at_offset<int>(workspace, input_.counters)[i] = 0;
@@ -62,18 +47,44 @@ class InputConverter {
  private:
   static constexpr int BATCH = 4;  // loads in flight per thread
 
-  __device__ uint4 load(int64_t token, int channel) const {
+  // Each half of a warp takes 128 channels of a token at a time.
+  __device__ __forceinline__ void convert(Encoding from, Encoding to, int tokens, void* workspace,
+                                          unsigned thread, unsigned threads) const {
+    const unsigned groups = ceil_div(input_.hidden, FP8_GROUP), items = tokens * groups;
+    const unsigned step = threads / GROUP_LANES, own = thread / GROUP_LANES % 2;
+    for (unsigned first = thread / 32 * 2; first < items; first += BATCH * step) {
+      const auto for_batch = [&](auto body) {
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) {
+          const unsigned item = first + b * step + own;
+          const unsigned channel = item % groups * FP8_GROUP + thread % GROUP_LANES * 8;
+          body(b, item, item / groups, channel, item < items && channel < input_.hidden);
+        }
+      };
+      uint4 raw[BATCH] = {};
+      float scales[BATCH] = {};
+      for_batch([&](int b, unsigned, unsigned token, unsigned channel, bool live) {
+        if (live) raw[b] = load(from, token, channel), scales[b] = scale_of(from, token, channel);
+      });
+      for_batch([&](int b, unsigned item, uint64_t token, unsigned channel, bool live) {
+        const uint64_t element = token * unsigned(input_.hidden) + channel;
+        store(to, workspace, decode(from, raw[b], scales[b]), item, element, live);
+      });
+    }
+  }
+
+  __device__ uint4 load(Encoding from, int64_t token, unsigned channel) const {
     const char* row = static_cast<const char*>(tensors_.data) + token * input_.row_bytes;
-    if (input_.from <= Encoding::f16) return *reinterpret_cast<const uint4*>(row + channel * 2);
-    if (input_.from == Encoding::nvfp4)
+    if (from <= Encoding::f16) return *reinterpret_cast<const uint4*>(row + channel * 2);
+    if (from == Encoding::nvfp4)
       return {*reinterpret_cast<const uint32_t*>(row + channel / 2)};
     const uint2 bytes = *reinterpret_cast<const uint2*>(row + channel);
     return {bytes.x, bytes.y};
   }
 
-  __device__ float scale_of(int64_t token, int channel) const {
-    if (input_.from <= Encoding::f16) return 1.0f;
-    const bool fp8 = input_.from == Encoding::fp8, mx = input_.from == Encoding::mxfp8;
+  __device__ float scale_of(Encoding from, int64_t token, int channel) const {
+    if (from <= Encoding::f16) return 1.0f;
+    const bool fp8 = from == Encoding::fp8, mx = from == Encoding::mxfp8;
     const int column = channel >> (fp8 ? 7 : mx ? 5 : 4);
     const int64_t index =
         input_.swizzled_columns
@@ -89,16 +100,16 @@ class InputConverter {
     return __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
   }
 
-  __device__ Chunk decode(uint4 raw, float scale) const {
-    if (input_.from == Encoding::bf16) return unpack_chunk<bf16>(raw);
-    if (input_.from == Encoding::f16) return unpack_chunk<f16>(raw);
+  __device__ Chunk decode(Encoding from, uint4 raw, float scale) const {
+    if (from == Encoding::bf16) return unpack_chunk<bf16>(raw);
+    if (from == Encoding::f16) return unpack_chunk<f16>(raw);
     Chunk chunk;
 #pragma unroll
     for (int p = 0; p < 4; ++p) {
       // An E2M1 code in the low bits of E4M3's exponent has its own value, over 64.
       const uint32_t nibbles = raw.x >> 8 * p, spread = nibbles & 0xf | nibbles << 4 & 0xf00;
       const uint32_t widened = spread << 2 & 0x1c1c | spread << 4 & 0x8080;
-      const bool fp4 = input_.from == Encoding::nvfp4;
+      const bool fp4 = from == Encoding::nvfp4;
       const float2 pair = from_e4m3(fp4 ? widened : (p < 2 ? raw.x : raw.y) >> p % 2 * 16);
       chunk.values[2 * p] = pair.x * (fp4 ? 64 : 1) * scale;
       chunk.values[2 * p + 1] = pair.y * (fp4 ? 64 : 1) * scale;
@@ -106,11 +117,11 @@ class InputConverter {
     return chunk;
   }
 
-  __device__ void store(void* workspace, const Chunk& chunk, unsigned item, int64_t element,
-                        bool live) const {
-    if (input_.to != Encoding::fp8) {
+  __device__ void store(Encoding to, void* workspace, const Chunk& chunk, unsigned item,
+                        int64_t element, bool live) const {
+    if (to != Encoding::fp8) {
       const uint4 bits =
-          input_.to == Encoding::bf16 ? pack_chunk<bf16>(chunk) : pack_chunk<f16>(chunk);
+          to == Encoding::bf16 ? pack_chunk<bf16>(chunk) : pack_chunk<f16>(chunk);
       if (live) *at_offset<uint4>(workspace, input_.converted + element * 2) = bits;
       return;
     }

@@ -66,11 +66,18 @@ class Sorter {
     for (int i = threadIdx.x; i < teams * experts; i += SORT_THREADS) {
       const int* column = array<int>(sort_.counts) + i % experts;
       int before = 0, all = 0;
-#pragma unroll 8
-      for (int chunk = i / experts; chunk < sort_.chunks; chunk += teams) {
-        const int count = __ldcg(column + chunk * experts);
-        all += count;
-        before += chunk < blockIdx.x ? count : 0;
+      for (int first = i / experts; first < sort_.chunks; first += BATCH * teams) {
+        int counts[BATCH];
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) {
+          const int chunk = first + b * teams;
+          counts[b] = chunk < sort_.chunks ? __ldcg(column + chunk * experts) : 0;
+        }
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) {
+          all += counts[b];
+          before += first + b * teams < blockIdx.x ? counts[b] : 0;
+        }
       }
       atomicAdd(&earlier[i % experts], before);
       atomicAdd(&counts_[i % experts], all);
@@ -80,6 +87,8 @@ class Sorter {
   }
 
  private:
+  static constexpr int BATCH = 32;  // loads in flight per thread
+
   template <class T> __device__ T* array(int64_t offset) const {
     return at_offset<T>(workspace_, offset);
   }
