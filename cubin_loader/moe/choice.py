@@ -44,6 +44,11 @@ class Request(NamedTuple):
         """The chance that a token chooses a given expert."""
         return min(1.0, self.top_k / self.shape.total_experts)
 
+    @property
+    def rows(self) -> float:
+        """How many go to this rank's experts, on average."""
+        return self.tokens * self.share * self.shape.local_experts
+
 
 def dimensions(shape: Shape, tokens: int, top_k: int) -> dict[str, int]:
     """What a kernel's `requires` and a quirk rule's `when.shape` can name."""

@@ -35,6 +35,7 @@ class Rates(NamedTuple):
 H100 = Rates()
 
 _SKEW = 0.15  # the spread of the experts' popularity
+_REPEATS = 2  # a few real tokens share an expert this much more often than even routing has it
 _QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 8) for i in range(8)]
 
 
@@ -60,7 +61,8 @@ def estimate(
     weight_rows = projection.channels << projection.gated
     expert_bytes = weight_rows * projection.depth * projection.weight_bytes
     if not attributes["sorted"]:  # it reads an expert once for each of its rows
-        return load.slots * expert_bytes / (rates.memory * sms) * rates.direct
+        reads = load.experts + (load.slots - load.experts) * _REPEATS
+        return reads * expert_bytes / (rates.memory * sms) * rates.direct
 
     block_rows = tile_sides(attributes)[1]
     columns = load.experts * math.ceil(weight_rows / block_rows) / len(load.rows)

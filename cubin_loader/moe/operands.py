@@ -31,7 +31,7 @@ class Projection(NamedTuple):
     bias_type: int
     bias_strides: tuple[int, ...]
     weight_strides: tuple[int, ...]  # in bytes
-    scale_strides: tuple[int, ...]  # WeightScales in packs/moe/gemm/variant.cuh
+    scale_strides: tuple[int, ...]  # WeightScales in packs/moe/gemm/problem.cuh
     weight_bytes: float  # for each weight, with its share of the scales
     needs: tuple[tuple[str, int | str], ...]  # of a kernel's attributes
 
@@ -207,7 +207,7 @@ def _scale_strides(scales: Tensor | None, rows: int) -> tuple[int, ...]:
 
 
 def _activation(activation: Activation) -> tuple[float, ...]:
-    """The Activation struct of packs/moe/gemm/variant.cuh."""
+    """The Activation struct of packs/moe/gemm/problem.cuh."""
     function = activation.function
     plain = activation.gated and function == "silu" and activation._has_default_constants
     constants = (0.0 if isinstance(c, Tensor) else c for c in activation._constants().values())

@@ -14,7 +14,7 @@ from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.operands import SWIZZLE, Projection, tile_sides
 from cubin_loader.moe.routing import Routing, Score
 from cubin_loader.moe.source import ENCODINGS
-from cubin_loader.moe.structs import Conversion, Problem, Rule, Slots, Sort
+from cubin_loader.moe.structs import Combine, Conversion, Problem, Rule, Slots, Sort
 from cubin_loader.moe.workspace import FP8_GROUP, Workspace, ceil_div, chunk_tokens, table_capacity
 from kernel_manifest import KernelEntry
 
@@ -24,7 +24,7 @@ _THREAD_CHANNELS = 8  # in the combine, and in the conversion of the hidden stat
 _HELPERS_PER_SM = 4  # blocks that convert the hidden states
 _COMBINERS_PER_SM = 64  # past this many blocks, each takes more of a token's channels
 _DIRECT_BLOCK_STEP = 8
-_STREAMING_OUTPUT = 1 << 24  # bytes; past this, evicting weights first slows GEMM2's own writes
+_L2_BYTES = 50 << 20
 _MOST_WORK = 1 << 30  # a GEMM numbers its tiles with an int
 
 
@@ -151,7 +151,7 @@ def _grouped(
     kernel2: Kernel,
 ) -> Plan:
     shape, tokens, top_k = request.shape, request.tokens, request.top_k
-    hidden, intermediate = shape.gemm2.channels, shape.gemm2.depth
+    intermediate = shape.gemm2.depth
     fp8_input, fp8_rows = (kernel.attributes["fp8_tokens"] for kernel in (kernel1, kernel2))
     row_type = torch.uint8 if fp8_rows else shape.dtype
     groups = ceil_div(intermediate, FP8_GROUP)
@@ -166,13 +166,8 @@ def _grouped(
     first = _router(chooser, request.rule) if request.rule else chooser.choose("assign")
     scatter = Step(chooser.choose("scatter"), sort.chunks, sort) if sort.chunks > 1 else None
 
-    combine = None
-    if request.finalize and not request.fuse_finalize:
-        kernel = chooser.choose("combine", dtype=DTYPE_NAMES[shape.dtype])
-        blocks = ceil_div(hidden, kernel.entry.launch.block[0] * _THREAD_CHANNELS)
-        blocks = min(blocks, ceil_div(_COMBINERS_PER_SM * request.sms, tokens))
-        offsets = (workspace.expert_rows, workspace.slot_rows, workspace.slot_weights)
-        combine = Step(kernel, (tokens, blocks), (top_k, hidden, not request.scale_input, *offsets))
+    combines = request.finalize and not request.fuse_finalize
+    combine = _combine(request, chooser, workspace) if combines else None
 
     box = (kernel2.attributes["token_step"], SWIZZLE // row_type.itemsize)
     token_box = box if kernel2.attributes["family"] == "hopper" else None
@@ -192,6 +187,28 @@ def _grouped(
         scatter,
         combine,
     )
+
+
+def _combine(request: Request, chooser: Chooser, workspace: Workspace) -> Step:
+    tokens, hidden = request.tokens, request.shape.gemm2.channels
+    kernel = chooser.choose("combine", dtype=DTYPE_NAMES[request.shape.dtype])
+    blocks = ceil_div(hidden, kernel.entry.launch.block[0] * _THREAD_CHANNELS)
+    blocks = min(blocks, ceil_div(_COMBINERS_PER_SM * request.sms, tokens))
+    constants = Combine(
+        request.top_k,
+        hidden,
+        not request.scale_input,
+        workspace.expert_rows,
+        workspace.slot_rows,
+        workspace.slot_weights,
+        _stays_in_l2(request),
+    )
+    return Step(kernel, (tokens, blocks), constants)
+
+
+def _stays_in_l2(request: Request) -> bool:
+    """Whether much of GEMM2's output is still there when the combine reads it."""
+    return request.rows * request.shape.gemm2.channels * 2 <= _L2_BYTES
 
 
 def _conversion(
@@ -267,11 +284,10 @@ def _gemm(
     if work > _MOST_WORK:
         raise ValueError(f"{kernel.name} would have over {_MOST_WORK} tiles; split the batch")
     table = workspace.table1 if first else workspace.table2
-    written = request.tokens * request.share * shape.local_experts * projection.channels * 2
     to_workspace = not first and request.finalize and not fused
     scale_rows = request.scale_input if first else fused and not request.scale_input
     problem = _problem(request, projection, scale_rows, tokens.stride)._replace(
-        stream_weights=first or written <= _STREAMING_OUTPUT,
+        stream_weights=first or _stays_in_l2(request),  # or else it slows GEMM2's writes
         table_capacity=capacity,
         token_offset=tokens.offset,
         out_offset=workspace.expert_rows if to_workspace else workspace.unquantized * requantize,

@@ -83,3 +83,13 @@ class Slots(NamedTuple):
     weights_type: int = 0
     ids_offset: int = 0
     weights_offset: int = 0
+
+
+class Combine(NamedTuple):
+    top_k: int
+    hidden: int
+    weighted: bool
+    expert_rows: int
+    slot_rows: int
+    slot_weights: int
+    discard: bool

@@ -5,62 +5,90 @@
 using T = VARIANT_DTYPE;
 constexpr int THREADS = 128;
 constexpr int BATCH = 8;  // rows in flight per thread
+constexpr int LINE = 128, LINE_LANES = LINE / 16;
 
-// The int64_t members are byte offsets into the workspace.
 struct Combine {
   int top_k, hidden;
-  bool weighted;  // false where the weights have scaled the input
-  int64_t expert_rows, slot_rows, slot_weights;
+  bool weighted;                                 // false where the weights have scaled the input
+  int64_t expert_rows, slot_rows, slot_weights;  // byte offsets into the workspace
+  bool discard;
 };
 
-// The whole warp calls this. Lane j holds the row and the weight of slot j.
-__device__ void sum_chunk(T* out, const T* rows, int channel, int own_row, float own_weight,
-                          const Combine& shape) {
-  float2 sums[4] = {};
-  for (int base = 0; base < shape.top_k; base += BATCH) {
-    uint4 parts[BATCH];
-    float weights[BATCH];
+// A token's slots. Lane j holds slot j, and the whole warp makes each call.
+class Slots {
+ public:
+  __device__ Slots(void* workspace, const Combine& shape)
+      : shape_(shape), rows_(at_offset<T>(workspace, shape.expert_rows)) {
+    const int lane = threadIdx.x % 32, slot = blockIdx.x * shape.top_k + lane;
+    if (lane >= shape.top_k) return;
+    row_ = __ldcg(at_offset<int>(workspace, shape.slot_rows) + slot);
+    if (shape.weighted) weight_ = __ldcg(at_offset<float>(workspace, shape.slot_weights) + slot);
+  }
+
+  __device__ Chunk sum(int channel) const {
+    Chunk sums{};
+    for (int base = 0; base < shape_.top_k; base += BATCH) {
+      uint4 parts[BATCH];
+      float weights[BATCH];
 #pragma unroll
-    for (int j = 0; j < BATCH; ++j) {
-      const int64_t row = __shfl_sync(ALL_LANES, own_row, base + j);
-      const float weight = __shfl_sync(ALL_LANES, own_weight, base + j);
-      const bool live = row >= 0 && channel < shape.hidden;
-      weights[j] = live ? weight : 0.0f;
-      parts[j] = live ? __ldcg(reinterpret_cast<const uint4*>(rows + row * shape.hidden)) : uint4{};
+      for (int j = 0; j < BATCH; ++j) {
+        const int64_t row = __shfl_sync(ALL_LANES, row_, base + j);
+        const float weight = __shfl_sync(ALL_LANES, weight_, base + j);
+        const bool live = row >= 0 && channel < shape_.hidden;
+        weights[j] = live ? weight : 0.0f;
+        parts[j] = live ? __ldcg(at(row, channel)) : uint4{};
+      }
+#pragma unroll
+      for (int j = 0; j < BATCH; ++j) {
+        const Chunk part = unpack_chunk<T>(parts[j]);
+#pragma unroll
+        for (int c = 0; c < 8; ++c) {
+          sums.values[c] = fmaf(weights[j], part.values[c], sums.values[c]);
+        }
+      }
     }
-#pragma unroll
-    for (int j = 0; j < BATCH; ++j) {
-      const uint32_t pairs[4] = {parts[j].x, parts[j].y, parts[j].z, parts[j].w};
-#pragma unroll
-      for (int p = 0; p < 4; ++p) {
-        const float2 pair = unpack_pair<T>(pairs[p]);
-        sums[p] = {fmaf(weights[j], pair.x, sums[p].x), fmaf(weights[j], pair.y, sums[p].y)};
+    return sums;
+  }
+
+  // Drops the rows from L2, and with that their data. Otherwise L2 would write them back to memory,
+  // a little at a time, which slows later reads far more than their size would. It takes only lines
+  // that this warp has read whole, since another may still need the rest.
+  __device__ void discard(int channel) const {
+    const bool whole =
+        threadIdx.x % 32 + LINE_LANES <= 32 && channel + LINE_LANES * 8 <= shape_.hidden;
+    __syncwarp();
+    for (int j = 0; j < shape_.top_k; ++j) {
+      const int64_t row = __shfl_sync(ALL_LANES, row_, j);
+      if (whole && row >= 0 && reinterpret_cast<uintptr_t>(at(row, channel)) % LINE == 0) {
+        asm volatile("discard.global.L2 [%0], 128;" ::"l"(at(row, channel)) : "memory");
       }
     }
   }
-  if (channel >= shape.hidden) return;
-  const auto packed = [&](int p) { return pack_pair<T>(sums[p].x, sums[p].y); };
-  *reinterpret_cast<uint4*>(out) = {
-      packed(0), packed(1), packed(2), packed(3)};
-}
+
+ private:
+  __device__ const uint4* at(int64_t row, int channel) const {
+    return reinterpret_cast<const uint4*>(rows_ + row * shape_.hidden + channel);
+  }
+
+  const Combine& shape_;
+  const T* rows_;
+  int row_ = -1;
+  float weight_ = 1.0f;
+};
 
 // Block (x, y) takes token x, and each of its threads eight channels at a time.
 extern "C" __global__ void __launch_bounds__(THREADS)
     combine(void* workspace, T* out, const __grid_constant__ Combine shape) {
   let_next_kernel_start();
   // The routing was complete before GEMM1 let GEMM2 start, so it can be read before the wait.
-  const int lane = threadIdx.x % 32, slot = blockIdx.x * shape.top_k + lane;
-  int own_row = -1;
-  float own_weight = 1.0f;
-  if (lane < shape.top_k) {
-    own_row = __ldcg(at_offset<int>(workspace, shape.slot_rows) + slot);
-    if (shape.weighted) own_weight = __ldcg(at_offset<float>(workspace, shape.slot_weights) + slot);
-  }
-  const T* rows = at_offset<T>(workspace, shape.expert_rows);
+  const Slots slots(workspace, shape);
   out += int64_t{blockIdx.x} * shape.hidden;
   wait_for_previous_kernel();
-  for (int first = blockIdx.y * THREADS * 8; first < shape.hidden; first += gridDim.y * THREADS * 8) {
+  constexpr int SPAN = THREADS * 8;
+  for (int first = blockIdx.y * SPAN; first < shape.hidden; first += gridDim.y * SPAN) {
     const int channel = first + threadIdx.x * 8;
-    sum_chunk(out + channel, rows + channel, channel, own_row, own_weight, shape);
+    const Chunk sums = slots.sum(channel);
+    if (channel < shape.hidden) *reinterpret_cast<uint4*>(out + channel) = pack_chunk<T>(sums);
+    if (shape.discard) slots.discard(channel);
   }
 }

@@ -98,6 +98,20 @@ def test_scratch_from_an_earlier_call(pack):
         assert torch.equal(out, moe.fused_moe(x, logits, experts, TOP2, pack=pack))
 
 
+@pytest.mark.parametrize(("hidden", "offset"), [(2048, 0), (2048, 16), (1096, 0), (1096, 112)])
+def test_dropping_scratch_from_the_cache_drops_nothing_else(hidden, offset):
+    experts = random_experts(8, hidden, 72)
+    (x, logits), size = inputs(300, experts), moe.workspace_bytes(300, 2, experts)
+    expected = moe.fused_moe(x, logits, experts, TOP2)
+    assert row_error(expected, moe.reference(x, logits, experts, TOP2)) < TOLERANCE
+    around = torch.empty(offset + size + 256, dtype=torch.uint8, device="cuda")
+    for mark in range(1, 20):
+        around.fill_(mark)  # still only in the cache, where a stray discard would lose it
+        out = moe.fused_moe(x, logits, experts, TOP2, workspace=around[offset : offset + size])
+        assert torch.equal(out, expected)
+        assert (around[:offset] == mark).all() and (around[offset + size :] == mark).all()
+
+
 def _shifted(tensor):
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 

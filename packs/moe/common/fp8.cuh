@@ -53,5 +53,6 @@ __device__ inline Fp8Chunk quantize_chunk(const Chunk& chunk, const float* fixed
 #pragma unroll
   for (float value : v) largest = fmaxf(largest, fabsf(value));
   const GroupQuantizer<GROUP_LANES> group(largest, fixed_scale);
-  return {{group.codes(v[0], v[1], v[2], v[3]), group.codes(v[4], v[5], v[6], v[7])}, group.scale()};
+  return {{group.codes(v[0], v[1], v[2], v[3]), group.codes(v[4], v[5], v[6], v[7])},
+          group.scale()};
 }

@@ -24,7 +24,8 @@ __device__ inline float load_float(const void* values, FloatType type, int64_t i
 }
 
 __device__ inline int64_t load_id(const void* ids, int id_bytes, int index) {
-  return id_bytes == 8 ? static_cast<const int64_t*>(ids)[index] : static_cast<const int*>(ids)[index];
+  return id_bytes == 8 ? static_cast<const int64_t*>(ids)[index]
+                       : static_cast<const int*>(ids)[index];
 }
 
 template <class T> __device__ inline uint32_t pack_pair(float low, float high) {

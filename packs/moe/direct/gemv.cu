@@ -1,8 +1,8 @@
 // The layer's two products for a few tokens, where launches and latencies cost more than reading.
 //
-// Nothing is sorted: each slot multiplies one token by its expert, even if another slot has the same
-// expert. Blocks share out strips of 16 weight rows, and a block's warps share out K, so that all
-// SMs read however few the rows are. The second product also sums over a token's slots.
+// Nothing is sorted: each slot multiplies one token by its expert, even if another slot has the
+// same expert. Blocks share out strips of 16 weight rows, and a block's warps share out K, so that
+// all SMs read however few the rows are. The second product also sums over a token's slots.
 #include "direct/places.cuh"
 #include "gemm/activation.cuh"
 
@@ -21,7 +21,8 @@ struct Shared {
 static_assert(sizeof(Shared) > 114 * 1024);
 extern "C" __device__ const unsigned shared_bytes = sizeof(Shared);
 
-__device__ float bias_of(const Problem& problem, const Tensors& tensors, int expert, WeightRow row) {
+__device__ float bias_of(const Problem& problem, const Tensors& tensors, int expert,
+                         WeightRow row) {
   return load_float(tensors.bias, problem.bias_type, problem.bias_strides.of(expert, row));
 }
 
@@ -50,7 +51,7 @@ __device__ void finish(float sum, int output, const Share& share, const Slot* lo
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    gemv(const uint4* weights, const uint4* tokens, void* ids, void* slot_weights,
+    gemv(const char* weights, const uint4* tokens, void* ids, void* slot_weights,
          const __grid_constant__ Tensors tensors, const __grid_constant__ Slots slots,
          const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) char memory[];
@@ -69,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const auto stage = [&](unsigned index) { return Stage(shared.stages[warp][index % STAGES]); };
   const auto copy_weights = [&](int index, const Place& place) {
     const int channels = problem.channels - (place.strip * STRIP >> problem.gated);
-    stage(index).copy_weights(reinterpret_cast<const char*>(weights + place.weights), problem, place.depth, channels, place.strip & 3);
+    const char* strip = weights + uint64_t{place.weights} * 16;
+    stage(index).copy_weights(strip, problem, place.depth, channels, place.strip & 3);
     if (ROW_SCALES) {
       const float* scales = tensors.weight_scales;
       stage(index).copy_row_scales(scales + place.scales[0], scales + place.scales[1],
@@ -100,8 +102,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (; index < steps && __all_sync(ALL_LANES, ahead[0].output < first + ROUND); ++index) {
       wait_for_copies<STAGES - 1>();
       __syncwarp();
-      const float* fixed = tensors.fixed_scales;  // the experts share the first product's
-      const float2 sums = stage(index).multiply(fixed ? fixed + ahead[0].expert : nullptr);
+      const float* fixed = tensors.fixed_scales;
+      const float2 sums = stage(index).multiply(fixed ? fixed + ahead[0].fixed_scale : nullptr);
       if (lane % 4 < 2) {
         shared.sums[warp][(ahead[0].output - first) * STRIP + lane / 4 + lane % 4 * 8] +=
             ahead[0].weight * (lane % 4 ? sums.y : sums.x);

@@ -8,9 +8,11 @@ constexpr int WARPS = VARIANT_WARPS;  // they take a block's steps in turn
 // Where a step's operands lie, and where its sums go.
 struct Place {
   unsigned weights, token;  // offsets in 16-byte chunks, which reaches 64 GiB
-  int depth, strip;  // the K that is left from here
-  unsigned scales[2];
-  int output, expert;
+  int depth;                // the K that is left from here
+  int strip;
+  unsigned scales[2];  // indices, for the strip's rows 0 and 8
+  int output;
+  int fixed_scale;  // an index; in the first product the experts share one
   float weight;
 };
 
@@ -28,7 +30,7 @@ class Places {
     const auto get = [&](auto value) { return __shfl_sync(ALL_LANES, value, index); };
     return {get(own_.weights), get(own_.token), get(own_.depth), get(own_.strip),
             {ROW_SCALES ? get(own_.scales[0]) : 0, ROW_SCALES ? get(own_.scales[1]) : 0},
-            get(own_.output), FP8_TOKENS && !GEMM1 ? get(own_.expert) : 0, get(own_.weight)};
+            get(own_.output), FP8_TOKENS && !GEMM1 ? get(own_.fixed_scale) : 0, get(own_.weight)};
   }
 
  private:

@@ -27,7 +27,8 @@ __device__ int find_local(Slot* local, const Slots& slots, void* ids, void* weig
   if (index < slots.tokens * problem.top_k) {
     expert = load_id(at_offset<void>(ids, slots.ids_offset), slots.id_bytes, index);
     if (problem.scale_rows) {
-      weight = load_float(at_offset<void>(weights, slots.weights_offset), slots.weights_type, index);
+      weight =
+          load_float(at_offset<void>(weights, slots.weights_offset), slots.weights_type, index);
     }
     expert -= slots.expert_offset;
   }

@@ -89,7 +89,8 @@ class Stage {
         for (int k = 0; k < 4; ++k) codes.decode(k, a[k]);
       } else {
 #pragma unroll
-        for (int k = 0; k < 4; ++k) load_matrices(a[k], at(swizzled(lane_ % 16, 2 * k + lane_ / 16)));
+        for (int k = 0; k < 4; ++k)
+          load_matrices(a[k], at(swizzled(lane_ % 16, 2 * k + lane_ / 16)));
       }
       two_steps(4 * unit, a[0], a[1]);
       two_steps(4 * unit + 2, a[2], a[3]);

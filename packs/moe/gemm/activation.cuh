@@ -4,7 +4,9 @@
 #include "gemm/problem.cuh"
 
 struct Swiglu {
-  __device__ float operator()(float gate, float up) const { return gate * quick_sigmoid(gate) * up; }
+  __device__ float operator()(float gate, float up) const {
+    return gate * quick_sigmoid(gate) * up;
+  }
 };
 
 // Whatever the problem's Activation describes. With no gate, it takes the channel as `gate`.

@@ -205,7 +205,8 @@ class Epilogue {
           for (int u = 0; u < PASS_N / 16; ++u) pairs[u] = unit(u);
           if constexpr (GEMM1 && FP8_TOKENS) {
             if (requantizes_at_once()) {
-              requantizer().store_fragments<PITCH>(pairs, staged, first_row_ + first, rows_ - first);
+              requantizer().store_fragments<PITCH>(pairs, staged, first_row_ + first,
+                                                   rows_ - first);
               continue;
             }
           }

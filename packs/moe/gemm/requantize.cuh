@@ -31,8 +31,8 @@ class Requantizer {
       *per_group<float>(problem_.requantize.scales, row) = result.scale;
   }
 
-  // The whole warp calls this, with eight rows' groups as an MMA leaves them: `pairs[c].x` holds two
-  // channels of chunk c. It keeps the first `rows` of them. `staging` has room for eight rows.
+  // The whole warp calls this, with eight rows' groups as an MMA leaves them: `pairs[c].x` holds
+  // two channels of chunk c. It keeps the first `rows` of them. `staging` has room for eight rows.
   template <int PITCH>
   __device__ void store_fragments(const uint2* pairs, char* staging,
                                   unsigned first_row, int rows) const {
@@ -58,7 +58,8 @@ class Requantizer {
       const int row = pass * 4 + lane / 8;
       const uint4 w = *at_offset<uint4>(staging, row * PITCH + lane % 8 * 16);
       if (row >= rows || channel >= problem_.channels) continue;
-      *at_offset<uint4>(workspace_, uint64_t{first_row + row} * unsigned(problem_.channels) + channel) = {
+      const uint64_t start = uint64_t{first_row + row} * unsigned(problem_.channels);
+      *at_offset<uint4>(workspace_, start + channel) = {
           __byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410),
           __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
     }

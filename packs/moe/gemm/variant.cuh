@@ -1,7 +1,7 @@
 // What pack.toml's attributes mean for a grouped GEMM's tiles, on Hopper or elsewhere.
 //
-// The MMA's M side takes the tokens, or with `transpose_mma_output` the weights. M comes in steps of
-// 64 and N in steps of 8, so the transposed form wastes far less on an expert with few rows.
+// The MMA's M side takes the tokens, or with `transpose_mma_output` the weights. M comes in steps
+// of 64 and N in steps of 8, so the transposed form wastes far less on an expert with few rows.
 #pragma once
 
 #include "gemm/problem.cuh"

@@ -28,7 +28,8 @@ __device__ void multiply_scaled(Accumulators& acc, Ring& ring, const Problem& pr
       float of_token[N / 8][2];
 #pragma unroll
       for (int j = 0; j < N / 8; ++j) {
-        read_scale_pair(of_token[j], ring.scales(slab), TILE_CHANNELS + 8 * j + threadIdx.x % 4 * 2);
+        read_scale_pair(of_token[j], ring.scales(slab),
+                        TILE_CHANNELS + 8 * j + threadIdx.x % 4 * 2);
       }
 #pragma unroll
       for (int h = 0; h < 2 * M_BLOCKS; ++h) {

@@ -127,7 +127,7 @@ __device__ void consume(const Problem& problem, const Tensors& tensors, Ring rin
       }
     }
     epilogue.run(acc);
-    __syncwarp();  // or the compiler gives up uniform registers, for fear that the lanes have parted
+    __syncwarp();  // or the compiler, unsure that the lanes have met, uses no uniform registers
   }
 }
 
