@@ -14,22 +14,22 @@ from cubin_loader.moe.workspace import FP8_GROUP
 
 class Rates(NamedTuple):
     memory: float = 23.5  # bytes per ns from memory, for each SM of the GPU
-    l2: float = 46.0  # bytes per ns into one SM
-    multiply: float = 3500.0  # multiply-adds per ns in one SM
+    l2: float = 50.0  # bytes per ns into one SM
+    multiply: float = 3600.0  # multiply-adds per ns in one SM
     multiply_fp8: float = 6300.0  # the same, with the scaling of each 128 of K
-    multiply_fp8_transposed: float = 3200.0  # where each value needs a scale of its own
-    decode: float = 39.0  # 4-bit weights per ns in one warpgroup
+    multiply_fp8_transposed: float = 3100.0  # where each value needs a scale of its own
+    decode: float = 34.0  # 4-bit weights per ns in one warpgroup
     decode_most: float = 55.0  # and in one SM
-    requantize: float = 1.17  # for a GEMM1 whose blocks must share a group of FP8 results
-    store: float = 40.0  # bytes per ns out of one SM
-    tile: float = 550.0  # ns to start a tile
-    step: float = 44.0  # ns for a step along K
-    short_rows: float = 6.4  # bytes' worth of time that memory loses on each piece of a row
-    tail: float = 40.0  # a tile's time over this, at the end, overlaps nothing
+    requantize: float = 1.21  # for a GEMM1 whose blocks must share a group of FP8 results
+    store: float = 28.0  # bytes per ns out of one SM
+    tile: float = 650.0  # ns to start a tile
+    step: float = 33.0  # ns for a step along K
+    short_rows: float = 5.0  # bytes' worth of time that memory loses on each piece of a row
+    tail: float = 50.0  # a tile's time over this, at the end, overlaps nothing
     cluster: float = 1.04  # for two blocks that must keep in step
-    overlap: float = 4.0  # the norm that joins times which overlap, though never perfectly
+    overlap: float = 4.2  # the norm that joins times which overlap, though never perfectly
     direct: float = 1.09  # for kernels whose warps find their own way through memory
-    sort_and_combine: float = 3500.0  # ns that those kernels save
+    sort_and_combine: float = 6000.0  # ns that those kernels save
 
 
 H100 = Rates()
@@ -74,7 +74,7 @@ def estimate(
         for count, rows in zip(tiles, load.rows, strict=True)
     )
     # With few blocks some SMs idle, and with more the last wave is on average half empty.
-    on_chip = busy / blocks * max(1.0, blocks / sms + 0.5)
+    on_chip = busy / blocks * max(1.0, blocks / sms + sharing / 2)
     written = sum(load.rows) / len(load.rows) * projection.channels * 2
     piece = math.inf if "packing" in attributes else attributes["tile_k"] * projection.weight_bytes
     moved = expert_bytes * (1 + rates.short_rows / piece) + written
