@@ -1,12 +1,16 @@
-"""Tables and a chart of a side-by-side run: python report.py RESULTS.jsonl CHART.svg"""
+"""Tables and a chart of a side-by-side run: python report.py RESULTS.jsonl CHART.svg
 
+With no chart, it prints a summary by model and skew, for runs beyond the scored cases.
+"""
+
+import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
 from matplotlib import pyplot
-from score import Row, best_peer, read
+from score import Row, best_peer
 
 
 def distinct(rows: list[Row], key: str) -> list[object]:
@@ -23,14 +27,36 @@ def table(head: list[object], lines: Iterable[list[object]]) -> None:
     print()
 
 
-def speedups(rows: list[Row]) -> None:
-    def mean(some: list[Row]) -> str:
-        return f"{geometric_mean(best_peer(row) / row['ours'] for row in some):.2f}"
+def mean(rows: list[Row]) -> str:
+    return f"{geometric_mean(best_peer(row) / row['ours'] for row in rows):.2f}"
 
+
+def worst(rows: list[Row]) -> str:
+    return min((mean([row]) for row in rows), key=float)
+
+
+def by_model(rows: list[Row]) -> None:
+    def line(model: object) -> list[object]:
+        own = where(rows, model=model)
+        cells = (
+            " / ".join(mean(where(own, format=fmt, skew=skew)) for skew in distinct(rows, "skew"))
+            for fmt in formats
+        )
+        return [model, *cells, worst(own)]
+
+    formats = distinct(rows, "format")
+    table(["Model", *formats, "Worst case"], map(line, distinct(rows, "model")))
+    for row in rows:
+        if row["ours"] > best_peer(row):
+            print(
+                "lost:", *(row[key] for key in ("model", "format", "tokens", "skew")), mean([row])
+            )
+
+
+def speedups(rows: list[Row]) -> None:
     def line(fmt: object) -> list[object]:
         own = where(rows, format=fmt)
-        worst = min(own, key=lambda row: best_peer(row) / row["ours"])
-        return [fmt, *(mean(where(own, tokens=t)) for t in tokens), mean(own), mean([worst])]
+        return [fmt, *(mean(where(own, tokens=t)) for t in tokens), mean(own), worst(own)]
 
     tokens = distinct(rows, "tokens")
     table(["Format", *tokens, "All", "Worst case"], map(line, distinct(rows, "format")))
@@ -80,7 +106,11 @@ def chart(gpu: str, rows: list[Row], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    card, measured = read(Path(sys.argv[1]))
-    speedups(results := list(measured.values()))
-    cases(results)
-    chart(card, results, Path(sys.argv[2]))
+    lines = Path(sys.argv[1]).read_text().splitlines()
+    card, *results = (json.loads(line) for line in lines if line.startswith("{"))
+    if len(sys.argv) > 2:
+        speedups(results)
+        cases(results)
+        chart(card["gpu"], results, Path(sys.argv[2]))
+    else:
+        by_model(results)
