@@ -125,8 +125,8 @@ def _side(shape: Shape, op: str) -> Projection:
 
 def _scale_run(projection: Projection) -> int:
     """FP8 scales that change along K are shared by this many rows, from the start of each half."""
-    _, _, column, shift, half_rows, channel_rows = projection.scale_strides
-    if not column:
+    _, row, column, shift, half_rows, channel_rows = projection.scale_strides
+    if not (row and column):
         return FP8_GROUP
     if not shift:
         return 1

@@ -117,6 +117,26 @@ def test_gemm2_takes_16_bits_if_gemm1_cannot_write_fp8():
     assert not kernels_for(layer_of("fp8_block"), force=force[:1])[2].attributes["fp8_tokens"]
 
 
+@pytest.mark.parametrize(
+    ("intermediate", "layout", "scale_rows", "fits"),
+    [
+        (192, "gate_first", 3, True),
+        (176, "gate_first", 3, False),
+        (176, "interleaved", 3, True),
+        (176, "gate_first", 1, True),
+        (192, "gate_first", 384, False),
+    ],
+)
+def test_the_untransposed_fp8_tile_needs_long_runs_of_one_scale(
+    intermediate, layout, scale_rows, fits
+):
+    plain = random_experts(4, 256, intermediate, device="cpu", scheme="fp8_block")
+    gate_up = moe.Quantized.fp8(plain.gate_up.data, torch.ones(4, scale_rows, 2))
+    experts = Experts.quantized(gate_up, plain.down, layout=layout)
+    transposed = kernels_for(experts, tokens=20_000)[2].attributes["transpose_mma_output"]
+    assert transposed != fits
+
+
 def test_a_kernel_refuses_weights_in_another_layout(tmp_path):
     shipped = open_pack("moe")._opened
     document = json.loads(shipped.data)

@@ -96,6 +96,21 @@ def test_tactics_are_those_that_can_be_forced(experts, portable_pack):
     assert len(moe.tactics(experts, 5, 2, pack=portable_pack)) == 4
 
 
+@pytest.mark.recorded
+@pytest.mark.parametrize("direct", [False, True])
+def test_tuning_can_overrule_the_choice_of_the_direct_kernels(posing, monkeypatch, direct):
+    def measure(experts, tokens, top_k, pack, rivals):
+        return [50 if ("direct" in first) == direct else 100 for first, _ in rivals]
+
+    monkeypatch.setattr(tuning, "_measure", measure)
+    experts = random_experts(8, 1024, 1024, device="cpu")
+    assert ["direct" in chosen(experts, tokens)[0] for tokens in (1, 16)] == [True, False]
+    tuned_file(experts, 24)
+    for tokens in (1, 16, 17):
+        names = chosen(experts, tokens)
+        assert ["direct" in name for name in names] == [direct and tokens <= 16] * 2
+
+
 def test_the_command_needs_a_shape(run):
     result = run("tune", "--hidden", 128)
     assert (result.code, "--checkpoint" in result.err) == (1, True)
