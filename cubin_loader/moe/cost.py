@@ -35,7 +35,7 @@ class Rates(NamedTuple):
 H100 = Rates()
 
 _SKEW = 0.15  # the spread of the experts' popularity
-_REPEATS = 2  # a few real tokens share an expert this much more often than even routing has it
+_REPEATS = 2  # tokens are taken to share an expert this much more often than even routing has it
 _QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 8) for i in range(8)]
 
 
