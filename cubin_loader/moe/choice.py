@@ -102,9 +102,11 @@ def _goes_direct(
         return False
     if forced := [entry for entry in chooser.forced if entry.op != "route"]:
         return all(map(is_direct, forced))
-    fitting = [chooser.fitting(op, **needs(shape, op)) for op in GEMMS]
-    if not all(any(map(is_direct, entries)) for entries in fitting):
-        return False
+    fitting = []
+    for op in GEMMS:
+        fitting.append(entries := chooser.fitting(op, **needs(shape, op)))
+        if not any(map(is_direct, entries)):
+            return False
     if timed := [entry for entries in fitting for entry in entries if entry.name in saved]:
         return all(map(is_direct, timed))
 

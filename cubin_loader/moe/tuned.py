@@ -61,7 +61,7 @@ def preferred(pack: Pack, gpu: Gpu, layer: str, tokens: int) -> tuple[str, ...]:
 
 @lru_cache(16)
 def saved(pack: Pack, gpu: Gpu) -> dict[str, tuple[Choice, ...]]:
-    path, here = _path(pack, gpu), _identity(pack, gpu)
+    path, here = _locate(pack, gpu)
     try:
         if not path.exists():
             if other := next(path.parent.glob(f"{_slug(gpu)}_*.json"), None):
@@ -80,24 +80,22 @@ def saved(pack: Pack, gpu: Gpu) -> dict[str, tuple[Choice, ...]]:
 
 def save(pack: Pack, gpu: Gpu, layer: str, choices: list[Choice]) -> Path:
     """Other layers' choices stay, and so do this layer's for other buckets."""
-    path = _path(pack, gpu)
+    path, here = _locate(pack, gpu)
     saved.cache_clear()  # another process may have added to it
     layers = saved(pack, gpu) if path.exists() else {}
     by_tokens = {choice.tokens: choice for choice in (*layers.get(layer, ()), *choices)}
     layers = layers | {layer: tuple(choice for _, choice in sorted(by_tokens.items()))}
-    write_atomically(path, documents.encode(TuningFile(1, *_identity(pack, gpu), layers)))
+    write_atomically(path, documents.encode(TuningFile(1, *here, layers)))
     saved.cache_clear()
     return path
-
-
-def _identity(pack: Pack, gpu: Gpu) -> tuple[str, str, str]:
-    return gpu.name, str(gpu.driver), digest(pack._opened.data)
 
 
 def _slug(gpu: Gpu) -> str:
     return re.sub(r"[^a-z0-9]+", "-", gpu.name.lower())
 
 
-def _path(pack: Pack, gpu: Gpu) -> Path:
-    _, driver, sha256 = _identity(pack, gpu)
-    return pack._settings.tuning / f"{_slug(gpu)}_cuda{driver}_{sha256[:16]}.json"
+def _locate(pack: Pack, gpu: Gpu) -> tuple[Path, tuple[str, str, str]]:
+    """The file, and the GPU, driver and pack that it must name."""
+    driver, sha256 = str(gpu.driver), digest(pack._opened.data)
+    path = pack._settings.tuning / f"{_slug(gpu)}_cuda{driver}_{sha256[:16]}.json"
+    return path, (gpu.name, driver, sha256)
