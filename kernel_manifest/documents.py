@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 from msgspec import inspect
 
 from kernel_manifest import limits
 from kernel_manifest.errors import ManifestError, Problem
-from kernel_manifest.schema import SCHEMA_VERSION
 
 T = TypeVar("T")
 
@@ -94,12 +93,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def _newest_version(kind: type) -> int:
+    """Each format lists the versions that it reads in the type of its `schema_version`."""
+    return int(max(get_args(kind.__annotations__["schema_version"])))
+
+
 def _convert(value: Any, kind: type[T], origin: str) -> T:
     version = value.get("schema_version") if isinstance(value, dict) else None
-    if isinstance(version, int) and version > SCHEMA_VERSION:
+    if isinstance(version, int) and version > (newest := _newest_version(kind)):
         raise ManifestError(
             f"{origin} has schema version {version}, and this cubin-loader reads up to "
-            f"{SCHEMA_VERSION}; upgrade cubin-loader"
+            f"{newest}; upgrade cubin-loader"
         )
     try:
         return msgspec.convert(value, kind)

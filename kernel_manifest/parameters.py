@@ -1,11 +1,13 @@
 """Parameter types, and how C lays them out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernel_manifest import limits
 from kernel_manifest.errors import Problem
 from kernel_manifest.schema import Parameter
+from kernel_manifest.targets import parse_cuda_version
 
 
 class Element(NamedTuple):
@@ -27,10 +29,12 @@ ELEMENTS = {
 }
 SCALARS = tuple(name for name in ELEMENTS if not name.startswith("e"))
 POINTERS = tuple(f"{name}*" for name in (*ELEMENTS, "void"))
+RECORDS = ("struct", "union")
+TENSOR_MAP_BYTES = 128
 
 
 class Layout(NamedTuple):
-    size: int
+    size: int  # of an array, that of all its items
     align: int
     field_offsets: tuple[int, ...] = ()
 
@@ -39,28 +43,35 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def layout(parameter: Parameter) -> Layout:
+def layout(parameter: Parameter, toolkit: str) -> Layout:
+    """A layout belongs to a toolkit, since CUDA 13 raised the alignment of CUtensorMap."""
     if parameter.type == "tensor_map":
-        return Layout(128, 64)
-    if parameter.type in POINTERS:
-        return Layout(8, 8)
-    if parameter.type == "struct":
-        return struct_layout(parameter.fields, parameter.align)
-    size = ELEMENTS[parameter.type].bits // 8
-    return Layout(size, size)
+        item = Layout(TENSOR_MAP_BYTES, 128 if parse_cuda_version(toolkit).major >= 13 else 64)
+    elif parameter.type in POINTERS:
+        item = Layout(8, 8)
+    elif parameter.type in SCALARS:
+        item = Layout(*[ELEMENTS[parameter.type].bits // 8] * 2)
+    else:
+        item = struct_layout(parameter.fields, toolkit, parameter.align, parameter.type == "union")
+    size = item.size if parameter.size is None else parameter.size
+    return item._replace(size=size * math.prod(parameter.shape))
 
 
-def struct_layout(fields: Sequence[Parameter], align: int = 1) -> Layout:
+def struct_layout(
+    fields: Sequence[Parameter], toolkit: str, align: int = 1, union: bool = False
+) -> Layout:
     end, offsets = 0, []
-    for part in map(layout, fields):
-        offsets.append(round_up(end, part.align))
-        end, align = offsets[-1] + part.size, max(align, part.align)
+    for field in fields:
+        part = layout(field, toolkit)
+        natural = 0 if union else round_up(end, part.align)
+        offsets.append(natural if field.offset is None else field.offset)
+        end, align = max(end, offsets[-1] + part.size), max(align, part.align)
     return Layout(round_up(end, align), align, tuple(offsets))
 
 
 def signature_problems(signature: Sequence[Parameter], path: str) -> list[Problem]:
     problems = list(_field_problems(signature, path, 0))
-    if not problems and (size := struct_layout(signature).size) > limits.PARAMETER_BYTES:
+    if not problems and (size := struct_layout(signature, "12.0").size) > limits.PARAMETER_BYTES:
         limit = limits.PARAMETER_BYTES
         return [Problem(path, f"takes {size} bytes and CUDA allows {limit}; pass a pointer")]
     return problems

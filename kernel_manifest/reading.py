@@ -105,7 +105,7 @@ def _entry_problems(
 ) -> Iterator[tuple[str, str]]:
     if kernel.signature not in manifest.signatures:
         yield "signature", f"{kernel.signature!r} is not in $.signatures"
-    if math.prod(kernel.launch.block) > _BLOCK_THREADS:
+    if math.prod(kernel.launch.block or ()) > _BLOCK_THREADS:
         yield "launch.block", f"a block has at most {_BLOCK_THREADS} threads"
     if not kernel.attributes.keys().isdisjoint(_RESERVED):
         yield "attributes", f"these names are reserved: {', '.join(sorted(_RESERVED))}"

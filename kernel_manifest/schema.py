@@ -7,8 +7,6 @@ from msgspec import Meta, field
 
 from kernel_manifest import limits
 
-SCHEMA_VERSION = 1
-
 
 def _text(pattern: str, max_length: int, description: str) -> Meta:
     # In Python, `$` also matches before a final newline.
@@ -56,8 +54,25 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     """An immutable JSON object with a closed set of keys."""
 
 
+class Derived(Record, frozen=True):
+    """An extent or a stride, in elements, of the tensor that an earlier parameter takes."""
+
+    parameter: Identifier
+    property: Literal["shape", "stride"]
+    axis: Count
+
+
+class MapFormat(Record, frozen=True):
+    """The one kind of tensor map that a kernel was compiled for."""
+
+    element: Line
+    box: tuple[Annotated[int, Meta(ge=1, le=256)], ...]  # in the tensor's own order of axes
+    swizzle: Literal[0, 32, 64, 128] = 0
+    nan_fill: bool = False  # reads outside the tensor give NaN, not zero
+
+
 class Parameter(Record, frozen=True):
-    """A kernel parameter, or a field of one that is a struct."""
+    """A kernel parameter, or a field of one that is a struct or a union."""
 
     name: Identifier
     type: Line
@@ -65,16 +80,29 @@ class Parameter(Record, frozen=True):
     optional: bool = False  # a pointer that may be None
     strided: bool = False  # a pointer whose tensor need not be contiguous
     align: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] = 1  # of a pointer's address, or of a struct
+    # The rest are from version 2 on.
+    const: bool = False  # a pointer or tensor map that the kernel does not write through
+    offset: Count | None = None  # in its struct; by default, where C puts it after the one before
+    size: Count | None = None  # of one struct, union or run of bytes; by default, as C has it
+    shape: tuple[Annotated[int, Meta(ge=1)], ...] = ()  # the extents, if it is an array
+    values: dict[Identifier, int] = field(default_factory=dict)  # the names, if it is an enum
+    bits: tuple[Count, Count] | None = None  # a bit-field's first bit from `offset`, and its width
+    format: MapFormat | None = None
+    derived: Derived | None = None  # the launcher works it out, so a caller leaves it out
+    folded: bool = False  # compiled in: it is given and checked, and not passed
 
 
 class Launch(Record, frozen=True):
-    """What is fixed about a kernel's launch. The caller gives the grid."""
+    """How a kernel is launched, unless a launch says otherwise. The caller gives the grid."""
 
-    block: Dim3
+    block: Dim3 | None = None  # None if every launch must give its own
     cluster: Dim3 = (1, 1, 1)
     shared_bytes: Count = 0  # dynamic
     static_shared_bytes: Count = 0
     pdl: bool = False  # it waits for its predecessor itself, so it may be launched early
+    cooperative: bool = False  # all of its blocks must be resident at once
+    exact_block: bool = False  # the code is right for `block` alone
+    exact_cluster: bool = False  # and for `cluster` alone
 
 
 class Bounds(Record, frozen=True):
@@ -132,6 +160,7 @@ class Condition(Record, frozen=True):
     pack: PackName | None = None
     gpu: Annotated[tuple[Line, ...], Meta(min_length=1)] | None = None
     gpu_name: Annotated[tuple[Line, ...], Meta(min_length=1)] | None = None
+    gpu_model: Annotated[tuple[Line, ...], Meta(min_length=1)] | None = None  # from version 2 on
     driver: DriverRange | None = None
     shape: dict[Identifier, Bounds] = field(default_factory=dict)
 
@@ -149,13 +178,13 @@ class QuirkFile(Record, frozen=True):
     """An operator's own rules."""
 
     quirks: tuple[QuirkRule, ...]
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 1
 
 
 class Manifest(Record, frozen=True, kw_only=True):
     """One version of a pack of kernels."""
 
-    schema_version: Literal[1]
+    schema_version: Literal[1, 2]
     name: PackName
     version: PackVersion
     description: Line = ""

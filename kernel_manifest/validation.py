@@ -69,7 +69,7 @@ def fact_findings(
     if kernel.symbol not in facts.kernels:
         yield "symbol", missing_symbol(kernel.symbol, facts)
         return
-    yield from _parameter_findings(signature, facts.kernels[kernel.symbol])
+    yield from _parameter_findings(signature, kernel.toolkit, facts.kernels[kernel.symbol])
     yield from _launch_findings(kernel, facts.kernels[kernel.symbol])
 
 
@@ -89,13 +89,15 @@ def _origin_findings(kernel: KernelEntry, facts: CubinFacts) -> Iterator[Finding
         yield "toolkit", f"is {kernel.toolkit}, and the cubin is built by {facts.toolkit}"
 
 
-def _parameter_findings(signature: Sequence[Parameter], facts: KernelFacts) -> Iterator[Finding]:
+def _parameter_findings(
+    signature: Sequence[Parameter], toolkit: str, facts: KernelFacts
+) -> Iterator[Finding]:
     sizes = facts.parameter_sizes
     if len(signature) != len(sizes):
         yield "signature", f"has {len(signature)} parameters, and the kernel has {len(sizes)}"
         return
     for parameter, size in zip(signature, sizes, strict=True):
-        if (declared := layout(parameter).size) != size:
+        if (declared := layout(parameter, toolkit).size) != size:
             yield (
                 "signature",
                 f"parameter {parameter.name} ({parameter.type}) takes {declared} bytes, "

@@ -46,10 +46,10 @@ class Kernel(Launcher):
         launch = entry.launch
         super().__init__(
             entry.name,
-            tuple(signature.fields(parameters)),
+            tuple(signature.fields(parameters, entry.toolkit)),
             len(parameters),
             max((index + 1 for index, p in enumerate(parameters) if not p.optional), default=0),
-            struct_layout(parameters).size,
+            struct_layout(parameters, entry.toolkit).size,
             launch.block,
             launch.cluster,
             launch.shared_bytes,

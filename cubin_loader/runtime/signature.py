@@ -9,9 +9,9 @@ _SCALAR, _POINTER, _TENSOR_MAP, _STRUCT = range(4)  # Kind in csrc_launcher/laun
 
 
 def fields(
-    parameters: Sequence[Parameter], start: int = 0, prefix: str = ""
+    parameters: Sequence[Parameter], toolkit: str, start: int = 0, prefix: str = ""
 ) -> Iterator[tuple[object, ...]]:
-    for p, offset in zip(parameters, struct_layout(parameters).field_offsets, strict=True):
+    for p, offset in zip(parameters, struct_layout(parameters, toolkit).field_offsets, strict=True):
         plain = _POINTER if p.type in POINTERS else _SCALAR
         kind = {"tensor_map": _TENSOR_MAP, "struct": _STRUCT}.get(p.type, plain)
         element = ELEMENTS.get(p.type.removesuffix("*"), Element(0, 0))
@@ -27,4 +27,4 @@ def fields(
             p.strided,
         )
         if p.fields:
-            yield from fields(p.fields, start + offset, f"{prefix}{p.name}.")
+            yield from fields(p.fields, toolkit, start + offset, f"{prefix}{p.name}.")

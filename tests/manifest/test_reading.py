@@ -41,8 +41,8 @@ def with_parameter(**parameter):
         (document(entry(sha256="abc")), "$.kernels[0].sha256: expected a SHA-256 hash"),
         (document(entry(sha256="a" * 64 + "\n")), "$.kernels[0].sha256: expected a SHA-256 hash"),
         (
-            document(schema_version=2, novelty=1),
-            "schema version 2, and this cubin-loader reads up to 1",
+            document(schema_version=3, novelty=1),
+            "schema version 3, and this cubin-loader reads up to 2",
         ),
         (document(entry(signature="other")), "$.kernels[0].signature: 'other' is not in"),
         (document(entry(quirks=["q"])), "$.kernels[0].quirks: 'q' has no rule"),
@@ -106,7 +106,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path):
         ('{"quirks": [{"id": "a", "reason": "", "match": {}}]}', "would hit every kernel"),
         ('{"quirks": [{"id": "a", "reason": "", "when": {"gpu": ["H100"]}}]}', "use gpu_name"),
         ('{"quirks": [{"id": "a", "reason": "", "when": {"gpu": "9.0"}}]}', "expected a list"),
-        ('{"schema_version": 2, "quirks": []}', "upgrade cubin-loader"),
+        ('{"schema_version": 3, "quirks": []}', "upgrade cubin-loader"),
     ],
 )
 def test_a_bad_quirk_file_is_refused(tmp_path, text, message):
