@@ -1,21 +1,17 @@
 """`open_pack`: joins selection, the store and the launcher."""
 
 import itertools
-import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 from typing import ClassVar, Unpack
 from weakref import WeakValueDictionary
 
+from cubin_loader.catalog import Catalog, open_catalog
 from cubin_loader.runtime import driver
 from cubin_loader.runtime.kernel import Kernel
-from cubin_loader.settings import Options, PathLike, Settings, log, resolve
-from cubin_loader.store.cubins import Cubins, warn_once
-from cubin_loader.store.manifests import Opened, open_manifest
-from kernel_manifest import quirks
-from kernel_manifest.reading import read_quirks
+from cubin_loader.settings import Options, PathLike, log, resolve
 from kernel_manifest.schema import Attribute, KernelEntry, Manifest
-from kernel_manifest.selection import Explanation, Selector, loadable, require_any
+from kernel_manifest.selection import Explanation
 from kernel_manifest.targets import Gpu
 
 Device = int | Gpu | None
@@ -31,9 +27,7 @@ def open_pack(
     CUBIN_LOADER_SOURCES, and so do `cache`, `offline`, `timeout`, `quirks`, `log`, `tokens`,
     `trust`, `keys`, `lock` and `tuning`.
     """
-    resolved = resolve(**settings)
-    text = location if isinstance(location, str) else os.path.abspath(location)  # noqa: PTH100
-    return Pack(open_manifest(text, resolved), resolved, allow_quirks)
+    return Pack(open_catalog(location, resolve(**settings), allow_quirks))
 
 
 def gpu_of(device: Device = None) -> Gpu:
@@ -56,22 +50,11 @@ class Pack:
     _by_number: ClassVar[WeakValueDictionary[int, "Pack"]] = WeakValueDictionary()
     _numbers = itertools.count()
 
-    def __init__(self, opened: Opened, settings: Settings, allow: Collection[str] = ()) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         self._number = next(Pack._numbers)
         Pack._by_number[self._number] = self
-        self.manifest: Manifest = opened.manifest
-        self._opened, self._settings = opened, settings
-        self._cubins = Cubins(opened.request.location, opened.home, settings)
-        rules = read_quirks(settings.quirks) if settings.quirks else ()
-        for rule in rules:
-            if mistake := quirks.likely_mistake(rule, self.manifest):
-                warn_once(
-                    f"quirk {rule.id} in {settings.quirks} hits nothing in {self.manifest.label}: "
-                    f"{mistake}. If it is for another pack, name that pack in when.pack"
-                )
-        self._selector = Selector(
-            self.manifest, rules, [allow] if isinstance(allow, str) else allow
-        )
+        self.manifest: Manifest = catalog.manifest
+        self._catalog = catalog
 
     def select(self, op: str, /, *, device: Device = None, **query: Attribute) -> Kernel:
         """The best kernel. Keep it: selecting costs far more than launching."""
@@ -86,15 +69,15 @@ class Pack:
 
     def explain(self, op: str, /, *, device: Device = None, **query: Attribute) -> Explanation:
         """Every kernel of the op, and why it lost. Print it."""
-        return self._selector.explain(op, gpu_of(device), query)
+        return self._catalog.selector.explain(op, gpu_of(device), query)
 
     def preload(self, *, device: Device = None) -> list[str]:
         """Fetches and loads all that this GPU can select, ahead of serving. Returns their names.
 
         With a stand-in `Gpu` it only fetches.
         """
-        entries = self._selectable(gpu_of(device))
-        self._cubins.fetch(entries, must_cache=isinstance(device, Gpu))
+        entries = self._catalog.selectable(gpu_of(device))
+        self._catalog.cubins.fetch(entries, must_cache=isinstance(device, Gpu))
         for entry in () if isinstance(device, Gpu) else entries:
             self._kernel(entry, device, None).load()
         return [entry.name for entry in entries]
@@ -102,25 +85,19 @@ class Pack:
     def __repr__(self) -> str:
         return f"<Pack {self.manifest.label}>"
 
-    def _for_gpus(self, gpus: Sequence[Gpu]) -> list[KernelEntry]:
-        for gpu in gpus:
-            require_any(self.manifest, gpu)
-        return loadable(self.manifest, gpus)
-
-    def _selectable(self, gpu: Gpu) -> list[KernelEntry]:
-        return [k for k in self._for_gpus([gpu]) if not self._selector.always_blocks(k, gpu)]
-
     def _kernel(
         self, entry: KernelEntry, device: Device, query: dict[str, Attribute] | None
     ) -> Kernel:
         def admit(gpu: Gpu) -> None:
             if query is not None:
-                self._selector.explain(entry.op, gpu, query | {"name": entry.name}).require()
+                self._catalog.selector.explain(
+                    entry.op, gpu, query | {"name": entry.name}
+                ).require()
 
         return Kernel(
             entry,
             self.manifest.signatures[entry.signature],
-            partial(self._cubins.get, entry),
+            partial(self._catalog.cubins.get, entry),
             admit,
             device if isinstance(device, int) else None,
         )

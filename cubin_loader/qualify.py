@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from cubin_loader.catalog import Catalog, open_catalog
 from cubin_loader.files import write_atomically
 from cubin_loader.pack import Pack, open_pack
 from kernel_manifest import documents
@@ -32,7 +33,7 @@ Check = Callable[[Pack, KernelEntry], None]
 _START_SECONDS = 300.0  # for the worker's imports
 
 
-def find_check(pack: Pack, given: str | None) -> str:
+def find_check(pack: Catalog, given: str | None) -> str:
     """The check is code, so it comes from the caller or an installed package, never a manifest."""
     if given:
         return given
@@ -77,8 +78,8 @@ def _receive(pipe: Connection, seconds: float) -> str | None:
 def _work(pipe: Connection, location: str, kernels: Sequence[KernelEntry], check_name: str) -> None:
     try:
         check: Check = pkgutil.resolve_name(check_name)
-        pack = open_pack(location)
-        pack = open_pack(location, allow_quirks=[rule.id for rule in pack._selector.rules])
+        rules = open_catalog(location).selector.rules
+        pack = open_pack(location, allow_quirks=[rule.id for rule in rules])
         pipe.send(None)
         for kernel in kernels:
             check(pack, kernel)
@@ -100,7 +101,7 @@ def update_record(path: Path, gpu: Gpu, results: Sequence[tuple[KernelEntry, str
 
 
 def quirks_for(
-    pack: Pack, gpu: Gpu, results: Sequence[tuple[KernelEntry, str | None]]
+    pack: Catalog, gpu: Gpu, results: Sequence[tuple[KernelEntry, str | None]]
 ) -> QuirkFile:
     """An operator's file that blocks the failures on this GPU and driver."""
     driver = DriverRange(str(gpu.driver), str(gpu.driver))

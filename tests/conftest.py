@@ -111,7 +111,7 @@ def probe(probe_manifest):
 @pytest.fixture
 def example_copy(tmp_path):
     """The built example pack, in a folder that a test may damage."""
-    manifest = cubin_loader.open_pack("example")._opened
+    manifest = cubin_loader.open_pack("example")._catalog.opened
     folder = tmp_path / "example"
     shutil.copytree(manifest.home.path, folder, ignore=shutil.ignore_patterns("moe-*"))
     return folder / manifest.request.file

@@ -12,10 +12,11 @@ import typer
 from cubin_loader import qualify as qualifying
 from cubin_loader.build import builder
 from cubin_loader.build.nvcc import Nvcc
+from cubin_loader.catalog import open_catalog
 from cubin_loader.cli import common
 from cubin_loader.cli.common import JsonOption, PackArgument
 from cubin_loader.errors import SettingsError
-from cubin_loader.pack import gpu_of, open_pack
+from cubin_loader.pack import gpu_of
 from cubin_loader.settings import Settings, resolve
 from cubin_loader.store import publishing
 from cubin_loader.store.manifests import open_manifest
@@ -127,24 +128,24 @@ def qualify(
     as_json: JsonOption = False,
 ) -> None:
     """Check each kernel that this GPU can load, and print quirk rules for those that fail."""
-    opened, gpu = open_pack(pack), gpu_of()
-    kernels = [k for k in opened._for_gpus([gpu]) if fnmatchcase(k.name, only)]
+    catalog, gpu = open_catalog(pack), gpu_of()
+    kernels = [k for k in catalog.for_gpus([gpu]) if fnmatchcase(k.name, only)]
     if not kernels:
         raise SettingsError(f"--only {only!r} fits no kernel for this GPU; see `cubin-loader list`")
-    opened._cubins.fetch(kernels, must_cache=False)  # a failed download is not the kernel's fault
-    home = opened._opened.home
+    catalog.cubins.fetch(kernels, must_cache=False)  # a failed download is not the kernel's fault
+    home = catalog.opened.home
     folder = home.path if isinstance(home, Folder) and os.access(home.path, os.W_OK) else Path()
-    path, results = record or folder / qualified_file(opened.manifest.label), []
+    path, results = record or folder / qualified_file(catalog.manifest.label), []
     sys.path.append(str(Path.cwd()))  # for a --check in this folder
     with common.progress("Checking") as advance:
         for result in qualifying.run_checks(
-            pack, kernels, qualifying.find_check(opened, check), timeout
+            pack, kernels, qualifying.find_check(catalog, check), timeout
         ):
             results.append(result)
             advance(len(results), len(kernels))
     qualifying.update_record(path, gpu, results)
     failed = {kernel.name: fault for kernel, fault in results if fault}
-    rules = qualifying.quirks_for(opened, gpu, results)
+    rules = qualifying.quirks_for(catalog, gpu, results)
     lines = [f"{len(results) - len(failed)} of {len(results)} kernels passed on {gpu}; see {path}"]
     if failed:
         lines += [

@@ -9,8 +9,9 @@ from typing import Annotated
 import msgspec
 import typer
 
+from cubin_loader.catalog import Catalog
 from cubin_loader.errors import SettingsError
-from cubin_loader.pack import Pack, gpu_of
+from cubin_loader.pack import gpu_of
 from cubin_loader.store.manifests import sidecars
 from kernel_manifest import documents
 from kernel_manifest.errors import printable
@@ -87,15 +88,15 @@ def progress(what: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def hardware_runs(pack: Pack) -> dict[str, list[str]]:
+def hardware_runs(pack: Catalog) -> dict[str, list[str]]:
     """By cubin hash, the GPUs on which it has passed its check."""
     file = qualified_file(pack.manifest.label)
-    data = sidecars(pack._opened, pack._settings).get(file)
+    data = sidecars(pack.opened, pack.settings).get(file)
     record = documents.decode_json(data, QualifiedRecord, file).cubins if data else {}
     return {sha256: sorted({run.gpu for run in runs}) for sha256, runs in record.items()}
 
 
-def target_status(pack: Pack, runs: dict[str, list[str]]) -> dict[str, str]:
+def target_status(pack: Catalog, runs: dict[str, list[str]]) -> dict[str, str]:
     """For each target, whether its cubins have run on real hardware."""
     status = {}
     for target in sorted({k.target for k in pack.manifest.kernels}, key=parse_target):

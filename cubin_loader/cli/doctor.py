@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from cubin_loader.catalog import Catalog, open_catalog
 from cubin_loader.cli import common
 from cubin_loader.cli.common import DriverOption, GpuOption, JsonOption
 from cubin_loader.cli.fetching import usage
 from cubin_loader.errors import DriverError, NoDriverError, NoGpuError
-from cubin_loader.pack import Pack, gpu_of, open_pack
+from cubin_loader.pack import gpu_of
 from cubin_loader.runtime.driver import device_count
 from cubin_loader.settings import resolve
 from cubin_loader.store import installed
@@ -74,7 +75,7 @@ def _examine(label: str, gpus: list[Gpu]) -> dict[str, Any]:
     found: dict[str, Any] = {"pack": label, "quirks": [], "targets": {}}
     problems = [] if gpus else ["it needs a GPU and its driver; see above"]
     try:
-        pack = open_pack(label)
+        pack = open_catalog(label)
         found["targets"] = common.target_status(pack, common.hardware_runs(pack))
         found["quirks"] = _active_quirks(pack, gpus)
         for gpu in gpus:
@@ -84,25 +85,25 @@ def _examine(label: str, gpus: list[Gpu]) -> dict[str, Any]:
     return found | {"can_run": not problems, "problems": problems}
 
 
-def _active_quirks(pack: Pack, gpus: list[Gpu]) -> list[dict[str, Any]]:
+def _active_quirks(pack: Catalog, gpus: list[Gpu]) -> list[dict[str, Any]]:
     active = []
-    for rule in pack._selector.rules:
+    for rule in pack.selector.rules:
         here = not gpus or any(quirks.applies(rule.when, pack.manifest.name, g, {}) for g in gpus)
         if here and (hits := sum(quirks.names(rule, k) for k in pack.manifest.kernels)):
             active.append({"id": rule.id, "kernels": hits, "reason": rule.reason})
     return active
 
 
-def _problems(pack: Pack, gpu: Gpu) -> list[str]:
+def _problems(pack: Catalog, gpu: Gpu) -> list[str]:
     """Asks no remote source, so it trusts that one will answer."""
-    usable = pack._selectable(gpu)
+    usable = pack.selectable(gpu)
     problems = []
-    for op in sorted(pack._selector.ops.keys() - {k.op for k in usable}):
+    for op in sorted(pack.selector.ops.keys() - {k.op for k in usable}):
         try:
-            pack.explain(op, device=gpu).require()
+            pack.selector.explain(op, gpu, {}).require()
         except CubinLoaderError as error:
             problems.append(str(error))
-    if missing := [k for k in usable if not pack._cubins.within_reach(k)]:
+    if missing := [k for k in usable if not pack.cubins.within_reach(k)]:
         problems.append(
             f"{len(missing)} of its {len(usable)} kernels for this GPU are in neither the cache "
             f"nor a source that can be asked. Import a bundle, or with a network run: "

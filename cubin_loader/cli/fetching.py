@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from cubin_loader.catalog import Catalog
 from cubin_loader.cli import common
 from cubin_loader.cli.common import AllOption, DriverOption, GpusOption, JsonOption, PackArgument
 from cubin_loader.errors import FetchError, SettingsError
-from cubin_loader.pack import Pack
 from cubin_loader.settings import resolve
 from cubin_loader.store import bundles, lockfile, references, upkeep
 from cubin_loader.store.cache import Cache
@@ -31,14 +31,14 @@ _BYTES = {"": 1, "b": 1} | {
 
 def _chosen(
     location: str, capabilities: list[str] | None, driver: str | None, everything: bool
-) -> tuple[Pack, Sequence[Gpu], Sequence[KernelEntry]]:
+) -> tuple[Catalog, Sequence[Gpu], Sequence[KernelEntry]]:
     if everything and (capabilities or driver):
         raise SettingsError("--all takes every cubin; leave out --gpu and --driver, or --all")
     named: list[str | None] = [part for text in capabilities or () for part in text.split(",")]
     gpus = [] if everything else [common.machine(c, driver) for c in named or [None]]
     settings = resolve()
-    pack = Pack(open_manifest(location, settings, refresh=True), settings)
-    return pack, gpus, pack.manifest.kernels if everything else pack._for_gpus(gpus)
+    pack = Catalog(open_manifest(location, settings, refresh=True), settings)
+    return pack, gpus, pack.manifest.kernels if everything else pack.for_gpus(gpus)
 
 
 def fetch(
@@ -49,13 +49,13 @@ def fetch(
     as_json: JsonOption = False,
 ) -> None:
     """Put all that these GPUs can ever select in the cache. Fails unless the set is complete."""
-    opened, _, kernels = _chosen(pack, gpus, driver, everything)
-    cache, label = opened._cubins.cache, opened.manifest.label
+    catalog, _, kernels = _chosen(pack, gpus, driver, everything)
+    cache, label = catalog.cubins.cache, catalog.manifest.label
     with common.progress("Fetching") as advance:
-        opened._cubins.fetch(kernels, advance)
+        catalog.cubins.fetch(kernels, advance)
     if (
-        opened._opened.home.remote
-        and not cache.path("manifests", digest(opened._opened.data)).exists()
+        catalog.opened.home.remote
+        and not cache.path("manifests", digest(catalog.opened.data)).exists()
     ):
         raise FetchError(f"the manifest of {label} could not be stored in {cache.folder}")
     sizes = {kernel.sha256: kernel.size for kernel in kernels}
@@ -83,10 +83,10 @@ def export_bundle(
     """Write one file with the manifest and all that these GPUs can ever select."""
     if output.suffix.lower() == ".json":
         raise SettingsError(f"{output} would be taken for a manifest; name it NAME.bundle")
-    opened, machines, kernels = _chosen(pack, gpus, driver, everything)
+    catalog, machines, kernels = _chosen(pack, gpus, driver, everything)
     with common.progress("Packing") as advance:
         index = bundles.export_bundle(
-            opened._opened, kernels, machines, output, opened._settings, advance
+            catalog.opened, kernels, machines, output, catalog.settings, advance
         )
     size = common.size_text(output.stat().st_size)
     common.report(

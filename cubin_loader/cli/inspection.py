@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from cubin_loader.catalog import open_catalog
 from cubin_loader.cli import common
 from cubin_loader.cli.common import DriverOption, GpuOption, JsonOption, PackArgument
 from cubin_loader.errors import SettingsError
-from cubin_loader.pack import open_pack
 from cubin_loader.settings import resolve
 from cubin_loader.store import installed
 from kernel_manifest.schema import Attribute
@@ -30,10 +30,10 @@ def list_packs(
         ]
         common.report(as_json, found, *common.table((list(p.values()) for p in found), ""))
         return
-    opened = open_pack(pack)
-    manifest, runs = opened.manifest, common.hardware_runs(opened)
-    entries = opened._for_gpus([common.machine(gpu, driver)]) if gpu or driver else manifest.kernels
-    cache, targets = opened._cubins.cache, common.target_status(opened, runs)
+    catalog = open_catalog(pack)
+    manifest, runs = catalog.manifest, common.hardware_runs(catalog)
+    entries = catalog.for_gpus([common.machine(gpu, driver)]) if gpu or driver else manifest.kernels
+    cache, targets = catalog.cubins.cache, common.target_status(catalog, runs)
     kernels = [
         {
             "name": k.name,
@@ -90,11 +90,11 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Show which kernel is chosen, and why each of the others lost."""
-    opened = open_pack(pack, allow_quirks=allow or ())
-    kernels = opened._selector.ops.get(op, [])
+    catalog = open_catalog(pack, allow=allow or ())
+    kernels = catalog.selector.ops.get(op, [])
     texts = {key for k in kernels for key, value in k.attributes.items() if isinstance(value, str)}
     values = dict(_pair(item, texts) for item in query or ())
-    explanation = opened._selector.explain(op, common.machine(gpu, driver), values)
+    explanation = catalog.selector.explain(op, common.machine(gpu, driver), values)
     verdicts = explanation.verdicts()
     common.report(
         as_json,

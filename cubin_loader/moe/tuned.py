@@ -96,6 +96,6 @@ def _slug(gpu: Gpu) -> str:
 
 def _locate(pack: Pack, gpu: Gpu) -> tuple[Path, tuple[str, str, str]]:
     """The file, and the GPU, driver and pack that it must name."""
-    driver, sha256 = str(gpu.driver), digest(pack._opened.data)
-    path = pack._settings.tuning / f"{_slug(gpu)}_cuda{driver}_{sha256[:16]}.json"
+    driver, sha256 = str(gpu.driver), digest(pack._catalog.opened.data)
+    path = pack._catalog.settings.tuning / f"{_slug(gpu)}_cuda{driver}_{sha256[:16]}.json"
     return path, (gpu.name, driver, sha256)

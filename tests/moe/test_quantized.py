@@ -138,7 +138,7 @@ def test_the_untransposed_fp8_tile_needs_long_runs_of_one_scale(
 
 
 def test_a_kernel_refuses_weights_in_another_layout(tmp_path):
-    shipped = open_pack("moe")._opened
+    shipped = open_pack("moe")._catalog.opened
     document = json.loads(shipped.data)
     for kernel in document["kernels"]:
         if "unit_k" in kernel.get("attributes", {}):
