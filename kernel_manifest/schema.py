@@ -188,6 +188,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     name: PackName
     version: PackVersion
     description: Line = ""
+    license: Line = ""  # an SPDX expression
+    license_files: dict[Name, str] = field(default_factory=dict)  # the text of each
     gpus: tuple[VersionText, ...] = ()  # every op has a kernel for each of these
     compilers: tuple[Line, ...] = ()  # the nvcc versions that built it
     signatures: dict[Name, tuple[Parameter, ...]]
