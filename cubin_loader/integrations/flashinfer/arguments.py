@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from cubin_loader import moe
-from cubin_loader.integrations.flashinfer.enums import ActivationType, RoutingMethodType
+from cubin_loader.integrations.flashinfer.tllm_enums import ActivationType, RoutingMethodType
 
-_UNGATED: dict[int, Any] = {
+_FUNCTIONS: dict[int, Any] = {
     ActivationType.Gelu: "gelu",
     ActivationType.Relu: "relu",
     ActivationType.Silu: "silu",
     ActivationType.Relu2: "relu2",
-}
-_GATED: dict[int, Any] = {
     ActivationType.Swiglu: "silu",
     ActivationType.SwigluBias: "silu",
     ActivationType.Geglu: "gelu",
@@ -64,9 +62,7 @@ class Arguments:
         )
 
     def finish(self) -> None:
-        self.take(
-            "tune_max_num_tokens"
-        )  # it bounds FlashInfer's tuning, and no result depends on it
+        self.take("tune_max_num_tokens")  # it only bounds FlashInfer's tuning
         defaults = _defaults(self._function)
         for name, value in self._left.items():
             idle = (None, defaults[name], *_IDLE.get(name, ()))
@@ -76,9 +72,9 @@ class Arguments:
     def activation(self) -> tuple[Any, bool]:
         """The function, and whether it is gated."""
         kind = self.take("activation_type", ActivationType.Swiglu)
-        if kind not in _GATED and kind not in _UNGATED:
+        if kind not in _FUNCTIONS:
             raise self.refusal("activation_type", kind)
-        return (_GATED | _UNGATED)[kind], kind in _GATED
+        return _FUNCTIONS[kind], ActivationType(kind).is_gated
 
     def routing(self, top_k: int, scale_input: bool) -> moe.Routing:
         if (method := self.take("routing_method_type")) not in _METHODS:
@@ -101,14 +97,13 @@ class Arguments:
     def given_routing(self, top_k: int) -> tuple[Tensor, Tensor]:
         for name in ("routing_method_type", "routing_bias", "n_group", "topk_group"):
             self.take(name)  # they say how the caller chose
+        self.take("routed_scaling_factor")  # the given weights have it already
         given = self.take("topk_ids")
         if not isinstance(given, tuple):
             if given.dtype != torch.int32:
                 raise TypeError("topk_ids must be packed int32, or a tuple of ids and weights")
-            weights, ids = torch.unflatten(given.contiguous().view(torch.int16), 1, (-1, 2)).unbind(
-                2
-            )
-            given = ids.int(), weights.view(torch.bfloat16)
+            halves = given.contiguous().view(torch.int16)
+            given = halves[:, 1::2].int(), halves[:, ::2].view(torch.bfloat16)
         if given[0].shape[-1] != top_k:
             raise ValueError(f"topk_ids has {given[0].shape[-1]} columns, and top_k is {top_k}")
         return given[0], given[1]

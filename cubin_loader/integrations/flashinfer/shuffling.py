@@ -27,18 +27,32 @@ def take_rows(tensor: Tensor, order: Tensor, axis: int = 0) -> Tensor:
     return bits.index_select(axis, order.to(tensor.device)).view(tensor.dtype)
 
 
+def get_reorder_rows_for_gated_act_gemm_row_indices(x: Tensor) -> Tensor:
+    return row_order(len(x), None, True)
+
+
+def get_shuffle_matrix_a_row_indices(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
+    return row_order(len(input_tensor), epilogue_tile_m, False)
+
+
+def get_shuffle_matrix_sf_a_row_indices(
+    input_tensor: Tensor, epilogue_tile_m: int, num_elts_per_sf: int = 16
+) -> Tensor:
+    """The order is the same for every `num_elts_per_sf`."""
+    return get_shuffle_matrix_a_row_indices(input_tensor, epilogue_tile_m)
+
+
 def reorder_rows_for_gated_act_gemm(x: Tensor) -> Tensor:
-    return take_rows(x, row_order(len(x), None, True))
+    return take_rows(x, get_reorder_rows_for_gated_act_gemm_row_indices(x))
 
 
 def shuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
-    return take_rows(input_tensor, row_order(len(input_tensor), epilogue_tile_m, False))
+    return take_rows(input_tensor, get_shuffle_matrix_a_row_indices(input_tensor, epilogue_tile_m))
 
 
 def shuffle_matrix_sf_a(
     input_tensor: Tensor, epilogue_tile_m: int, num_elts_per_sf: int = 16
 ) -> Tensor:
-    """The order is the same for every `num_elts_per_sf`."""
     return block_scale_interleave(shuffle_matrix_a(input_tensor, epilogue_tile_m))
 
 
@@ -52,6 +66,9 @@ def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) 
     padded = functional.pad(unswizzled_sf, (0, -columns % 4, 0, -rows % 128))
     tiles = padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
     return tiles if out is None else out.copy_(tiles)
+
+
+nvfp4_block_scale_interleave = block_scale_interleave
 
 
 def _maybe_get_cached_w3_w1_permute_indices(

@@ -32,14 +32,15 @@ class Stored(NamedTuple):
 
     def rows_of(self, weights: Tensor, bits: int) -> Tensor:
         """As bytes, [experts, n, k * bits / 8]."""
-        data, width = weights.contiguous().view(torch.uint8), self.k * bits // 8
+        data = (weights if weights.stride(-1) == 1 else weights.contiguous()).view(torch.uint8)
+        width = self.k * bits // 8
         if len(data) != self.experts or data[0].numel() % width:
             raise ValueError(
                 f"{self.name} is {list(weights.shape)}, which is not {self.experts} experts with "
                 f"rows of {self.k} weights"
             )
         if self.blocked:
-            data = data.view(
+            data = data.reshape(
                 self.experts, width // shuffling.BLOCK_BYTES, -1, shuffling.BLOCK_BYTES
             )
             data = data.transpose(1, 2)

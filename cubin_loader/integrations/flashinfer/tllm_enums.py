@@ -35,6 +35,15 @@ class ActivationType(IntEnum):
     ClampedRelu2 = 12
     PowLU = 13
 
+    @property
+    def is_gated(self) -> bool:
+        """Whether the first weight has gate rows too."""
+        return self.name.startswith(("Swiglu", "Geglu", "Situ", "PowLU"))
+
+
+def is_gated_activation(activation_type: int) -> bool:
+    return ActivationType(activation_type).is_gated
+
 
 class WeightLayout(IntEnum):
     MajorK = 0
