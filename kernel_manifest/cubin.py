@@ -26,6 +26,7 @@ class KernelFacts:
     static_shared_bytes: int
     max_block: Dim3 | None  # from __launch_bounds__
     cluster: Dim3 | None  # from __cluster_dims__
+    exact_block: bool = False  # from .reqntid, which makes `max_block` the only block
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ def _read(data: bytes) -> CubinFacts:
     elf = ELFFile(io.BytesIO(data))
     if elf["e_machine"] != "EM_CUDA":
         raise CubinError(f"not a cubin: this ELF file is for {elf['e_machine']}")
+    if elf["e_type"] == "ET_REL":
+        raise CubinError(
+            "the cubin is relocatable, and the driver loads only linked ones. "
+            "Build it without -rdc, or link it with `nvcc -dlink -cubin`"
+        )
     sections = list(elf.iter_sections())
     by_name = {section.name: section for section in sections}
 
@@ -120,4 +126,5 @@ def _kernel(info: bytes, static_shared_bytes: int) -> KernelFacts:
         static_shared_bytes,
         extents.get(_REQUIRED_THREADS) or extents.get(_MAX_THREADS),
         extents.get(_CLUSTER),
+        _REQUIRED_THREADS in extents,
     )

@@ -48,7 +48,7 @@ def decode_generated(data: bytes, kind: type[T], origin: str) -> T:
 
 
 def decode_json(data: bytes, kind: type[T], origin: str) -> T:
-    text = _text(data, origin)
+    text = as_text(data, origin)
     if text.lstrip().startswith("<"):
         raise ManifestError(f"{origin} is a web page, not JSON; check the address and your login")
     try:
@@ -64,14 +64,14 @@ def decode_json(data: bytes, kind: type[T], origin: str) -> T:
 
 def decode_toml(data: bytes, kind: type[T], origin: str) -> T:
     try:
-        return _convert(tomllib.loads(_text(data, origin)), kind, origin)
+        return _convert(tomllib.loads(as_text(data, origin)), kind, origin)
     except ValueError as error:
         raise ManifestError(f"{origin} is not valid TOML: {error}") from None
     except RecursionError:
         raise ManifestError(f"{origin} nests far deeper than its format allows") from None
 
 
-def _text(data: bytes, origin: str) -> str:
+def as_text(data: bytes, origin: str) -> str:
     if len(data) > limits.DOCUMENT_BYTES:
         limit = limits.DOCUMENT_BYTES // limits.MIB
         raise ManifestError(f"{origin} is larger than the limit of {limit} MiB; split the pack")

@@ -24,14 +24,22 @@ PackVersion = Annotated[str, _text(PACK_VERSION, 64, 'a version such as "1.2.0" 
 Identifier = Annotated[str, _text(r"[A-Za-z_][A-Za-z0-9_]*", 128, "a C identifier")]
 Symbol = Annotated[str, _text(r"[A-Za-z_$][A-Za-z0-9_$.]*", 16384, "a symbol's name")]
 Sha256 = Annotated[str, _text(SHA256, 64, "a SHA-256 hash: 64 lower-case hex digits")]
-TargetName = Annotated[str, _text(r"sm_[1-9][0-9]{1,2}[af]?", 8, "a target such as sm_80, sm_90a")]
+TargetName = Annotated[
+    str,
+    _text(
+        r"(?:sm_[1-9][0-9]{1,2}[af]?|compute_[1-9][0-9]{1,2})",
+        11,
+        "a target such as sm_80, sm_90a, or compute_90 for PTX",
+    ),
+]
 VersionText = Annotated[str, _text(r"[0-9]{1,2}\.[0-9]", 4, 'a version such as "9.0" or "13.0"')]
 Line = Annotated[str, _text(r"[^\x00-\x1f\x7f-\x9f]*", 4096, "one line with no control codes")]
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 31) - 1)]
 Extent = Annotated[int, Meta(ge=1, le=1024)]
 Dim3 = tuple[Extent, Extent, Extent]
-Attribute = bool | int | Line
+Alignment = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
+Attribute = bool | int | float | Line
 
 
 def _unchecked(text: Any) -> Meta:
@@ -79,7 +87,7 @@ class Parameter(Record, frozen=True):
     fields: "tuple[Parameter, ...]" = ()
     optional: bool = False  # a pointer that may be None
     strided: bool = False  # a pointer whose tensor need not be contiguous
-    align: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] = 1  # of a pointer's address, or of a struct
+    align: Alignment = 1  # of a pointer's address, or of a struct
     # The rest are from version 2 on.
     const: bool = False  # a pointer or tensor map that the kernel does not write through
     offset: Count | None = None  # in its struct; by default, where C puts it after the one before
@@ -140,7 +148,7 @@ class KernelEntry(Record, frozen=True):
     sha256: Sha256
     size: Annotated[int, Meta(ge=1, le=limits.CUBIN_BYTES)]
     launch: Launch
-    attributes: dict[_Identifier, bool | int | _Line] = field(default_factory=dict)
+    attributes: dict[_Identifier, bool | int | float | _Line] = field(default_factory=dict)
     requires: dict[Identifier, Bounds] = field(default_factory=dict)
     quirks: tuple[Name, ...] = ()
     priority: int = 0  # among kernels that fit, the highest wins
@@ -195,6 +203,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     signatures: dict[Name, tuple[Parameter, ...]]
     kernels: Annotated[tuple[KernelEntry, ...], Meta(max_length=limits.KERNELS)]
     quirks: tuple[QuirkRule, ...] = ()
+    built_from: tuple[tuple[Line, ...], ...] = ()  # each set of files that a compilation read
 
     @property
     def label(self) -> str:

@@ -38,6 +38,14 @@ _FAMILIES = (
     (Version(12, 0), Version(12, 1)),
 )
 
+_FIRST_TOOLKITS = {
+    Version(10, 0): Version(12, 8),
+    Version(10, 3): Version(12, 9),
+    Version(11, 0): Version(13, 0),
+    Version(12, 0): Version(12, 8),
+    Version(12, 1): Version(12, 9),
+}
+
 # The most shared memory that one block can opt in to. A real GPU reports its own.
 _SHARED_KIB = {
     "7.5": 64,
@@ -56,7 +64,9 @@ _SHARED_KIB = {
 
 def parse_capability(text: str) -> Version:
     """Reads `9.0`, `90`, `sm_90` or `sm_90a`."""
-    found = re.fullmatch(r"(?:sm_?)?([3-9]|[12][0-9])\.?([0-9])[af]?", text.strip().lower())
+    found = re.fullmatch(
+        r"(?:sm_?|compute_)?([3-9]|[12][0-9])\.?([0-9])[af]?", text.strip().lower()
+    )
     if not found:
         raise ValueError(f"{text!r} is not a compute capability; write it as 9.0, 90 or sm_90")
     return Version(int(found[1]), int(found[2]))
@@ -75,9 +85,16 @@ def parse_cuda_version(text: str) -> Version:
     )
 
 
-def driver_needed(toolkit: str) -> str:
-    """Names the oldest driver that loads this toolkit's cubins."""
-    first = Version(parse_cuda_version(toolkit).major, 0)
+@cache
+def oldest_driver(toolkit: str, ptx: bool = False) -> Version:
+    """A driver cannot compile PTX that is newer than itself, even by a minor version."""
+    version = parse_cuda_version(toolkit)
+    return version if ptx else Version(version.major, 0)
+
+
+def driver_needed(toolkit: str, ptx: bool = False) -> str:
+    """Names the oldest driver that loads this toolkit's cubins, or its PTX."""
+    first = oldest_driver(toolkit, ptx)
     return f"CUDA {first}" + (f" (release {_RELEASES[first]})" if first in _RELEASES else "")
 
 
@@ -114,9 +131,9 @@ class Gpu:
             multiprocessors=multiprocessors,
         )
 
-    def loads(self, toolkit: str) -> bool:
-        """Whether the driver is new enough for this toolkit's cubins."""
-        return self.driver is None or self.driver.major >= parse_cuda_version(toolkit).major
+    def loads(self, toolkit: str, ptx: bool = False) -> bool:
+        """Whether the driver is new enough for this toolkit's cubins, or for its PTX."""
+        return self.driver is None or self.driver >= oldest_driver(toolkit, ptx)
 
     def __str__(self) -> str:
         driver = f", driver for CUDA {self.driver}" if self.driver else ""
@@ -127,9 +144,22 @@ class Target(NamedTuple):
     """An architecture that a cubin is compiled for. Of two that fit, the greater is the closer."""
 
     capability: Version
-    narrowness: int  # 0 plain, 1 for a family (`f`), 2 for one capability (`a`)
+    narrowness: int  # -1 for PTX, 0 plain, 1 for a family (`f`), 2 for one capability (`a`)
+
+    @property
+    def is_ptx(self) -> bool:
+        return self.narrowness < 0
+
+    @property
+    def first_toolkit(self) -> Version:
+        """The oldest nvcc that knows it, of those from 12.0 on."""
+        if self.narrowness == 1:
+            return Version(12, 9)
+        return _FIRST_TOOLKITS.get(self.capability, Version(12, 0))
 
     def runs_on(self, gpu: Version) -> bool:
+        if self.is_ptx:
+            return gpu >= self.capability
         if self.narrowness == 0:
             return gpu.major == self.capability.major and gpu >= self.capability
         if self.narrowness == 1 and gpu > self.capability:
@@ -140,5 +170,6 @@ class Target(NamedTuple):
 @cache
 def parse_target(name: str) -> Target:
     """Reads a name that the schema has accepted, such as `sm_90a`."""
-    number = int(name.removeprefix("sm_").rstrip("af"))
-    return Target(Version(*divmod(number, 10)), {"f": 1, "a": 2}.get(name[-1], 0))
+    kind, _, number = name.rstrip("af").partition("_")
+    narrowness = -1 if kind == "compute" else {"f": 1, "a": 2}.get(name[-1], 0)
+    return Target(Version(*divmod(int(number), 10)), narrowness)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from kernel_manifest import quirks
 from kernel_manifest.cubin import CubinFacts, KernelFacts, read_cubin
 from kernel_manifest.errors import CubinError, CubinLoaderError, OversizeError, Problem
-from kernel_manifest.parameters import layout
+from kernel_manifest.parameters import layout, passed
 from kernel_manifest.schema import KernelEntry, Manifest, Parameter
 from kernel_manifest.selection import missing_ops
 from kernel_manifest.source_layout import decompress, digest
@@ -82,7 +82,8 @@ def missing_symbol(symbol: str, facts: CubinFacts) -> str:
 
 def _origin_findings(kernel: KernelEntry, facts: CubinFacts) -> Iterator[Finding]:
     wrong_number = facts.capability != parse_target(kernel.target).capability
-    if wrong_number or facts.target not in (None, kernel.target):
+    # PTX names the machine that it was written for.
+    if wrong_number or facts.target not in (None, kernel.target.replace("compute", "sm")):
         built_for = facts.target or facts.capability
         yield "target", f"is {kernel.target}, and the cubin is built for {built_for}"
     if facts.toolkit not in (None, kernel.toolkit):
@@ -92,7 +93,7 @@ def _origin_findings(kernel: KernelEntry, facts: CubinFacts) -> Iterator[Finding
 def _parameter_findings(
     signature: Sequence[Parameter], toolkit: str, facts: KernelFacts
 ) -> Iterator[Finding]:
-    sizes = facts.parameter_sizes
+    signature, sizes = passed(signature), facts.parameter_sizes
     if len(signature) != len(sizes):
         yield "signature", f"has {len(signature)} parameters, and the kernel has {len(sizes)}"
         return
@@ -107,7 +108,9 @@ def _parameter_findings(
 
 def _launch_findings(kernel: KernelEntry, facts: KernelFacts) -> Iterator[Finding]:
     launch = kernel.launch
-    if facts.max_block and math.prod(launch.block) > math.prod(facts.max_block):
+    if facts.exact_block and launch.block != facts.max_block:
+        yield "launch.block", f"is {launch.block}, and the kernel demands {facts.max_block}"
+    elif facts.max_block and math.prod(launch.block or ()) > math.prod(facts.max_block):
         yield "launch.block", f"exceeds the kernel's bound of {math.prod(facts.max_block)} threads"
     if facts.cluster not in (None, launch.cluster):
         yield "launch.cluster", f"is {launch.cluster}, and the kernel demands {facts.cluster}"

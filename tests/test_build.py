@@ -6,7 +6,7 @@ from support.packs import ROOT
 
 from cubin_loader import CubinLoaderError, open_pack
 from cubin_loader.build import builder, nvcc
-from cubin_loader.build.recipe import read_recipe
+from cubin_loader.build.variants import read_recipe
 from cubin_loader.errors import BuildError
 from kernel_manifest.source_layout import MANIFEST_FILE, blob_file
 
@@ -107,7 +107,7 @@ def test_only_what_changed_is_compiled_and_only_stale_blobs_are_removed(tmp_path
         ("", "", "syntax error", "nvcc failed on fill_"),
         ('["9.0"]', '["9.0", "12.0"]', SOURCE, "op fill has no kernel that runs on 12.0"),
         ("i32*", "i32", SOURCE, r"parameter out \(i32\) takes 4 bytes"),
-        ("", "", SOURCE.replace('extern "C"', ""), 'declared extern "C"'),
+        ("", "", SOURCE.replace(" fill(", " other("), "no __global__ function 'fill', only: other"),
         (
             "matrix",
             "launch = { shared_bytes = 300000 }\nmatrix",
@@ -115,7 +115,7 @@ def test_only_what_changed_is_compiled_and_only_stale_blobs_are_removed(tmp_path
             "within its shared memory",
         ),
     ],
-    ids=["spill", "serialized", "syntax", "coverage", "signature", "mangled", "shared"],
+    ids=["spill", "serialized", "syntax", "coverage", "signature", "missing", "shared"],
 )
 def test_a_defect_fails_the_build_and_writes_nothing(tmp_path, old, new, source, message):
     pack = write_pack(tmp_path / "pack", RECIPE.replace(old, new).replace("[1, 2]", "[1]"), source)

@@ -1,41 +1,30 @@
-"""Builds a pack: plans its cubins, reuses or compiles each, and describes them in a manifest."""
+"""Builds a pack: plans its units, reuses or compiles each, and describes them in a manifest."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from packaging.version import Version
 
-from cubin_loader.build import nvcc
-from cubin_loader.build.fingerprint import Fingerprints
+from cubin_loader.build import nvcc, products, signatures, version1
+from cubin_loader.build.files import Files
 from cubin_loader.build.output import Output
-from cubin_loader.build.recipe import Recipe, Variant, read_recipe
+from cubin_loader.build.plan import Product, Unit, plan
+from cubin_loader.build.recipe import Recipe
+from cubin_loader.build.unit import compile_unit, read_prebuilt
+from cubin_loader.build.variants import Variant, read_recipe
 from cubin_loader.errors import BuildError
 from kernel_manifest import documents, validation
-from kernel_manifest.cubin import read_cubin
 from kernel_manifest.errors import ManifestError
-from kernel_manifest.parameters import signature_problems
 from kernel_manifest.reading import read_manifest
-from kernel_manifest.schema import KernelEntry, Launch, Manifest
+from kernel_manifest.schema import KernelEntry, Manifest, Parameter
 from kernel_manifest.source_layout import digest
-from kernel_manifest.targets import parse_cuda_version
-
-
-@dataclass(frozen=True)
-class Job:
-    """One variant for one compiler."""
-
-    name: str
-    variant: Variant
-    compiler: str
-    options: list[str]
-    inputs: str
-
-    @property
-    def toolkit(self) -> str:
-        return str(parse_cuda_version(self.compiler))
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,16 @@ class Built:
     path: Path
     compiled: int
     skipped: list[str]  # variants that need a newer toolkit than any at hand
+    warnings: list[str]
+
+
+class Outcome(NamedTuple):
+    """A unit that has been built, in this run or an earlier one."""
+
+    unit: Unit
+    products: list[Product]
+    files: tuple[str, ...]
+    inputs: str
 
 
 def build(
@@ -59,150 +58,144 @@ def build(
         compilers = [nvcc.Nvcc.find()]
     by_version = {compiler.version: compiler for compiler in compilers}
     versions = sorted(by_version, key=Version, reverse=True)
-    output = Output(out, f"{recipe.name}-{recipe.version}")
-    plan = _plan(folder, recipe, variants, versions)
-    cubins = _reusable(plan, output)
-    missing = [job for job in plan if job.name not in cubins]
-    progress(0, len(missing))
+    header = _header(folder, recipe, versions)
+    output, files = Output(out, header.label), Files(folder, recipe.include)
+    outcomes, missing = _reuse(plan(recipe, variants, versions), files, output)
+    warnings: set[str] = set()
+
+    def make(unit: Unit) -> Outcome:
+        if unit.prebuilt:
+            compiled, names = read_prebuilt(unit, files)
+        else:
+            compiled, names = compile_unit(unit, by_version[unit.setting.compiler], files)
+        made = [
+            products.describe(job, unit.setting, result, partial(warn, job.variant.op))
+            for job, result in zip(unit.jobs, compiled, strict=True)
+        ]
+        return Outcome(unit, made, tuple(names), unit.fingerprint(files, names))
+
+    def warn(op: str, text: str) -> None:
+        warnings.add(f"{op}: {text}")
+
+    new: list[Product] = []
+    progress(0, total := sum(len(unit.jobs) for unit in missing))
     pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
-
-    def make(job: Job) -> bytes:
-        if job.variant.kernel.toolkit:
-            return (folder / job.variant.kernel.source).read_bytes()
-        return by_version[job.compiler].compile(job.name, job.options, folder)
-
     try:
-        running = {pool.submit(make, job): job for job in missing}
-        for done, future in enumerate(as_completed(running), 1):
-            job = running[future]
-            cubins[job.name] = future.result()
-            _entry(job, cubins[job.name])  # a wrong declaration should not wait for the rest
-            progress(done, len(missing))
+        for future in as_completed([pool.submit(make, unit) for unit in missing]):
+            outcomes.append(future.result())
+            new += outcomes[-1].products
+            progress(len(new), total)
     finally:
         pool.shutdown(cancel_futures=True)
-    manifest = _manifest(recipe, plan, cubins, versions)
-    output.write(manifest, {digest(cubins[job.name]): cubins[job.name] for job in missing})
-    planned = {job.variant.name for job in plan}
+    manifest = _manifest(header, recipe, variants, outcomes)
+    output.write(manifest, {digest(product.blob): product.blob for product in new})
+    planned = {job.variant.name for outcome in outcomes for job in outcome.unit.jobs}
     skipped = [variant.name for variant in variants if variant.name not in planned]
-    return Built(manifest, output.manifest_path, len(missing), skipped)
+    return Built(manifest, output.manifest_path, total, skipped, sorted(warnings))
 
 
 def check(folder: Path, out: Path) -> Manifest:
     """Raises unless `out` holds what the sources would build. Needs no compiler."""
     recipe, variants = read_recipe(folder)
-    output = Output(out, f"{recipe.name}-{recipe.version}")
-    if output.previous is None:
+    output, files = Output(out, f"{recipe.name}-{recipe.version}"), Files(folder, recipe.include)
+    if (previous := output.previous) is None:
         fault = "is missing or unreadable"
     else:
-        versions = output.previous.compilers
-        plan = _plan(folder, recipe, variants, versions)
-        cubins = _reusable(plan, output)
-        if stale := [job.name for job in plan if job.name not in cubins]:
+        header = _header(folder, recipe, previous.compilers)
+        units = plan(recipe, variants, previous.compilers)
+        if previous.schema_version == 1:
+            stale, same = version1.compare(recipe, header, units, files, output)
+        else:
+            outcomes, missing = _reuse(units, files, output)
+            stale = [job.name for unit in missing for job in unit.jobs]
+            same = not stale and _manifest(header, recipe, variants, outcomes) == previous
+        if stale:
             fault = f"is older than the sources of {len(stale)} cubins, such as {stale[0]}"
-        elif _manifest(recipe, plan, cubins, versions) != output.previous:
+        elif not same:
             fault = "does not match pack.toml"
         else:
-            return output.previous
+            return previous
     raise BuildError(f"{output.manifest_path} {fault}. Run the same command without --check")
 
 
-def _plan(
-    folder: Path, recipe: Recipe, variants: Sequence[Variant], compilers: Sequence[str]
-) -> list[Job]:
-    """`compilers` come newest first. The cubins of older ones get a suffix such as _cu12.8."""
-    fingerprints = Fingerprints(folder, recipe.include)
-    plan = []
-    for variant in variants:
-        where = f"$.signatures.{variant.signature_name}"
-        if problems := signature_problems(variant.signature, where):
-            raise ManifestError.listing(str(folder / "pack.toml"), problems)
-        if made_by := variant.kernel.toolkit:
-            cubin = digest((folder / variant.kernel.source).read_bytes())
-            plan.append(Job(variant.name, variant, made_by, [], cubin))
-            continue
-        options = nvcc.arguments(recipe, variant)
-        inputs = fingerprints.of(variant.kernel.source, options)
-        for index, compiler in enumerate(compilers):
-            toolkit = parse_cuda_version(compiler)
-            if toolkit >= parse_cuda_version(variant.kernel.min_toolkit):
-                name = variant.name + (f"_cu{toolkit}" if index else "")
-                plan.append(Job(name, variant, compiler, options, inputs))
-    planned = {job.variant.op for job in plan}
-    for variant in variants:
-        if variant.op not in planned:
-            raise BuildError(
-                f"op {variant.op} needs CUDA {variant.kernel.min_toolkit} or newer, and nvcc is "
-                f"{', '.join(compilers)}. Pass a newer one with --nvcc"
-            )
-    return plan
+def _reuse(units: list[Unit], files: Files, output: Output) -> tuple[list[Outcome], list[Unit]]:
+    """The units that the previous build has as they should be, and the others."""
+    if (previous := output.previous) is None:
+        return [], units
+    built: dict[str | None, list[KernelEntry]] = {}
+    for kernel in previous.kernels:
+        built.setdefault(kernel.inputs, []).append(kernel)
+
+    def find(unit: Unit) -> Iterator[Outcome]:
+        # If none of the files that the compiler read has changed, it would read the same again.
+        for names in previous.built_from:
+            entries = built.get(inputs := unit.fingerprint(files, names), [])
+            made = [
+                Product(blob, k.symbol, previous.signatures[k.signature], k.launch)
+                for k in entries[: len(unit.jobs)]
+                if (blob := output.cubin(k))
+            ]
+            if len(made) == len(unit.jobs):
+                yield Outcome(unit, made, names, inputs)
+
+    found = [next(find(unit), None) for unit in units]
+    missing = [unit for unit, outcome in zip(units, found, strict=True) if not outcome]
+    return list(filter(None, found)), missing
 
 
-def _reusable(plan: Sequence[Job], output: Output) -> dict[str, bytes]:
-    if output.previous is None:
-        return {}
-    built = {(kernel.inputs, kernel.toolkit): kernel for kernel in output.previous.kernels}
-    cubins = {}
-    for job in plan:
-        kernel = built.get((job.inputs, job.toolkit))
-        same_compiler = job.variant.kernel.toolkit or job.compiler in output.previous.compilers
-        if kernel and same_compiler and (cubin := output.cubin(kernel)):
-            cubins[job.name] = cubin
-    return cubins
-
-
-def _entry(job: Job, cubin: bytes) -> KernelEntry:
-    variant, recipe = job.variant, job.variant.kernel
-    symbol, facts = recipe.symbol or variant.op, read_cubin(cubin)
-    if symbol not in facts.kernels:
-        raise BuildError(f"{job.name}: {validation.missing_symbol(symbol, facts)}")
-    kernel, shared = facts.kernels[symbol], recipe.launch.shared_bytes
-    if not (block := recipe.launch.block or kernel.max_block):
-        raise BuildError(f"{job.name}: give it __launch_bounds__, or launch.block in pack.toml")
-    if isinstance(shared, str) and shared not in facts.constants:
+def _header(folder: Path, recipe: Recipe, compilers: Sequence[str]) -> Manifest:
+    """The manifest without its kernels."""
+    try:
+        license = recipe.license and canonicalize_license_expression(recipe.license)
+    except InvalidLicenseExpression as error:
         raise BuildError(
-            f"{job.name}: launch.shared_bytes names {shared}, which the cubin lacks. "
-            f'Define it as: extern "C" __device__ const unsigned {shared} = ...;'
-        )
-    entry = KernelEntry(
-        name=job.name,
-        op=variant.op,
-        symbol=symbol,
-        signature=variant.signature_name,
-        target=variant.target,
-        toolkit=job.toolkit,
-        sha256=digest(cubin),
-        size=len(cubin),
-        launch=Launch(
-            block=block,
-            cluster=recipe.launch.cluster or kernel.cluster or (1, 1, 1),
-            shared_bytes=facts.constants[shared] if isinstance(shared, str) else shared,
-            static_shared_bytes=kernel.static_shared_bytes,
-            pdl=recipe.launch.pdl,
-        ),
-        attributes=dict(variant.attributes),
-        requires=recipe.requires,
-        quirks=recipe.quirks,
-        priority=recipe.priority,
-        inputs=job.inputs,
-    )
-    for key, message in validation.fact_findings(entry, variant.signature, facts):
-        raise BuildError(f"{job.name} is not what pack.toml declares: {key} {message}")
-    return entry
-
-
-def _manifest(
-    recipe: Recipe, plan: Sequence[Job], cubins: dict[str, bytes], compilers: Sequence[str]
-) -> Manifest:
-    draft = Manifest(
-        schema_version=1,
+            f'`license` is not an SPDX expression such as "MIT" or "LicenseRef-Acme": {error}'
+        ) from None
+    texts = {}
+    for path in (folder / name for name in recipe.license_files):
+        if path.name in texts:
+            raise BuildError(f"`license_files` has two files named {path.name}; rename one")
+        text = documents.as_text(documents.read_file(path, "licence"), str(path))
+        texts[path.name] = text.replace("\r\n", "\n")
+    return Manifest(
+        schema_version=2,
         name=recipe.name,
         version=recipe.version,
         description=recipe.description,
+        license=license,
+        license_files=texts,
         gpus=recipe.gpus,
         compilers=tuple(compilers),
-        signatures={job.variant.signature_name: job.variant.signature for job in plan},
-        kernels=tuple(_entry(job, cubins[job.name]) for job in plan),
+        signatures={},
+        kernels=(),
         quirks=recipe.quirks,
+    )
+
+
+def _manifest(
+    header: Manifest, recipe: Recipe, variants: Sequence[Variant], outcomes: Sequence[Outcome]
+) -> Manifest:
+    order = {variant.name: index for index, variant in enumerate(variants)}
+    made = [(o, *pair) for o in outcomes for pair in zip(o.unit.jobs, o.products, strict=True)]
+    made.sort(key=lambda item: (order[item[1].variant.name], len(item[1].name), item[1].name))
+    names: dict[bytes, str] = {}
+    stored: dict[str, tuple[Parameter, ...]] = {}
+    kernels = []
+    for outcome, job, product in made:
+        if (key := msgspec.json.encode(product.signature)) not in names:
+            stem = job.variant.signature_name
+            names[key] = stem if stem not in stored else f"{stem}.{len(stored)}"
+            stored[names[key]] = product.signature
+        setting = outcome.unit.setting
+        kernels.append(products.entry(job, setting, product, names[key], outcome.inputs))
+    known = {path for signature in stored.values() for path in signatures.paths(signature)}
+    for path in recipe.parameters.keys() - known:
+        raise BuildError(f"[parameters] names {path}, which no kernel has; correct it or drop it")
+    draft = msgspec.structs.replace(
+        header,
+        signatures=stored,
+        kernels=tuple(kernels),
+        built_from=tuple(sorted({outcome.files for outcome in outcomes})),
     )
     origin = f"the manifest of {draft.label}"
     manifest = read_manifest(documents.encode(draft), origin)

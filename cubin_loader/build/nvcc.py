@@ -5,42 +5,20 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubin_loader.build.recipe import Recipe, Variant
 from cubin_loader.errors import BuildError
+from kernel_manifest.targets import parse_cuda_version
 
 # ptxas reports these as information, and exits 0.
 _DEFECTS = {
-    r"\b[1-9]\d* bytes spill (stores|loads)": "spills registers; use fewer, or raise its limit",
     r"C75(10|17|19)\b|instructions are serialized": "has wgmma instructions that ptxas serialized",
     r"C7508\b": "has a setmaxnreg that ptxas ignored; give it __launch_bounds__(threads, 1)",
 }
+_SPILL = re.compile(r".*\b[1-9]\d* bytes spill (stores|loads).*")
 _AMBIENT_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-
-
-def arguments(recipe: Recipe, variant: Variant) -> list[str]:
-    """nvcc's options for a variant, to be run in the pack's folder."""
-    source = variant.kernel.source
-    defines = (
-        f"-DVARIANT_{key.upper()}={int(value) if isinstance(value, bool) else value}"
-        for key, value in variant.attributes.items()
-    )
-    return [
-        "-cubin",
-        f"-gencode=arch={variant.target.replace('sm', 'compute')},code={variant.target}",
-        *([] if any("std=" in flag for flag in recipe.flags) else ["-std=c++20"]),
-        "-Xptxas=-v",
-        # Names with internal linkage hold a hash of this path, which by default is absolute.
-        f"-Xcicc=--orig_src_path_name,{source}",
-        *(f"-I{folder}" for folder in (".", *recipe.include)),
-        *recipe.flags,
-        *defines,
-        source,
-    ]
 
 
 @dataclass(frozen=True)
@@ -72,26 +50,37 @@ class Nvcc:
             "or put a CUDA toolkit's nvcc on PATH"
         )
 
-    def compile(self, name: str, options: Sequence[str], folder: Path) -> bytes:
-        environment = {k: v for k, v in os.environ.items() if k not in _AMBIENT_FLAGS}
-        with tempfile.TemporaryDirectory() as scratch:
-            output = Path(scratch, "kernel.cubin")
-            done = subprocess.run(
-                [self.path, *options, "-o", output],
-                cwd=folder,
-                env=environment,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-            )
-            if done.returncode:
-                raise BuildError(f"nvcc failed on {name}:\n{done.stdout.strip()}")
-            check_report(name, done.stdout)
-            return output.read_bytes()
+    @property
+    def takes_random_seed(self) -> bool:
+        return parse_cuda_version(self.version) >= (12, 9)
+
+    def run(self, name: str, options: Sequence[str | Path], folder: Path) -> str:
+        """Returns what the tools said. `name` is the kernel to blame if they fail."""
+        done = subprocess.run(
+            [self.path, *options],
+            cwd=folder,
+            env={k: v for k, v in os.environ.items() if k not in _AMBIENT_FLAGS},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            raise BuildError(f"nvcc failed on {name}:\n{done.stdout.strip()}")
+        return done.stdout
 
 
 def check_report(name: str, report: str) -> None:
     for pattern, defect in _DEFECTS.items():
         if lines := [line for line in report.splitlines() if re.search(pattern, line)]:
             raise BuildError(f"{name} {defect}:\n  {lines[0].strip()}")
+
+
+def check_spills(name: str, symbol: str, report: str) -> None:
+    """Looks at one kernel's part of the report, which covers the functions that it calls."""
+    for part in report.split("Compiling entry function '"):
+        if part.startswith(f"{symbol}'") and (spill := _SPILL.search(part)):
+            raise BuildError(
+                f"{name} spills registers; use fewer, raise its limit, or give it "
+                f"allow_spills = true:\n  {spill[0].strip()}"
+            )

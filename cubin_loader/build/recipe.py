@@ -1,57 +1,88 @@
-"""The pack.toml format, and the variants that a file of it spells out."""
+"""The pack.toml format."""
 
-import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Meta, field, structs
+from msgspec import Meta, field
 
-from kernel_manifest import documents, limits, schema
-from kernel_manifest.errors import ManifestError, Problem
-from kernel_manifest.schema import Identifier, Name, Parameter, Record
+from kernel_manifest import schema
+from kernel_manifest.schema import Identifier, Line, Name, Parameter, Record
 
 RECIPE_FILE = "pack.toml"
 
 
 def _word(pattern: str, description: str) -> Meta:
-    # nvcc hands its arguments to a shell, so only these characters may reach it.
-    return Meta(pattern=rf"^{pattern}$(?!\n)", description=description)
+    return Meta(pattern=rf"^(?:{pattern})$(?!\n)", description=description)
 
 
-Word = Annotated[str, _word(r"[A-Za-z0-9_.+-]+", "a word of letters, digits and . _ + -")]
-Relative = Annotated[
+# nvcc hands its arguments to a shell, so only these characters may reach it.
+PLAIN_PATH = r"[A-Za-z0-9_.][A-Za-z0-9_./+-]*"
+Source = Annotated[
     str,
-    _word(r"[A-Za-z0-9_.][A-Za-z0-9_./+-]*", "a relative path of letters, digits and . _ + - /"),
+    _word(
+        f"{PLAIN_PATH}|<{PLAIN_PATH}>",
+        "a relative path of letters, digits and . _ + - /, or a header such as <cub/cub.cuh>",
+    ),
 ]
 Flag = Annotated[str, _word(r"-[A-Za-z0-9_.,=+-]+", "one nvcc option, such as --use_fast_math")]
-Value = bool | int | Word
+Text = Annotated[
+    str,
+    _word(
+        r"[A-Za-z0-9_.:+-][A-Za-z0-9_.:<>(),*& +-]*",
+        "a word of letters, digits and . _ + -, or a C++ type",
+    ),
+]
+Value = bool | int | float | Text
 Attributes = dict[Identifier, Value]
+ParameterPath = Annotated[
+    str, _word(r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*", "a parameter's name, or a path such as args.out")
+]
+Code = Annotated[str, _word(r"[^\x00-\x1f\x7f-\x9f;#]+", "a C++ name or expression, on one line")]
+Extent = schema.Extent | Code
+# Not a tuple of three types: beside a bounded integer in a union, that crashes msgspec 0.23.
+Extents = Extent | Annotated[tuple[Extent, ...], Meta(min_length=3, max_length=3)]
 
 
 class LaunchRecipe(Record, frozen=True):
-    block: schema.Dim3 | None = None  # by default, the kernel's __launch_bounds__
-    cluster: schema.Dim3 | None = None  # by default, its __cluster_dims__
-    shared_bytes: schema.Count | Identifier = 0  # or the name of a __device__ constant
+    """Text is a constant expression of C++, or for `shared_bytes` a __device__ constant's name."""
+
+    block: Extents | None = None  # by default, the kernel's __launch_bounds__
+    cluster: Extents | None = None  # by default, its __cluster_dims__
+    shared_bytes: schema.Count | Code = 0
     pdl: bool = False
+    cooperative: bool = False
+    exact_block: bool = False
+
+
+class Addition(Record, frozen=True):
+    """What C++ cannot say of a parameter or a field."""
+
+    type: Line | None = None
+    optional: bool | None = None
+    strided: bool | None = None
+    align: schema.Alignment | None = None
+    const: bool | None = None
+    format: schema.MapFormat | None = None
 
 
 class KernelRecipe(Record, frozen=True):
     """One source, built for each of: `targets` x `variants` x every combination in `matrix`."""
 
-    op: schema.Line  # this, `name`, `signature` and a parameter's type may hold {attribute}
-    source: Relative
+    op: Line  # this, `name`, `symbol`, `signature`, `launch` and a type may hold {attribute}
+    source: Source
     targets: Annotated[tuple[schema.TargetName, ...], Meta(min_length=1)]
-    name: schema.Line | None = None
-    symbol: schema.Symbol | None = None
-    signature: schema.Line | None = None
+    name: Line | None = None
+    symbol: Code | None = None
+    aliases: dict[Identifier, Code] = field(default_factory=dict)  # for `symbol` and `launch`
+    signature: Line | None = None
+    parameters: dict[ParameterPath, Addition] = field(default_factory=dict)
     attributes: Attributes = field(default_factory=dict)
     matrix: dict[Identifier, Annotated[tuple[Value | Attributes, ...], Meta(min_length=1)]] = field(
         default_factory=dict
     )
     variants: tuple[Attributes, ...] = ()
+    macros: tuple[Identifier, ...] | None = None  # by default all attributes; for a template, none
+    flags: tuple[Flag, ...] = ()
+    allow_spills: bool = False
     min_toolkit: schema.VersionText = "12.0"
     toolkit: schema.VersionText | None = None  # that built `source`, if it is a cubin already
     launch: LaunchRecipe = field(default_factory=LaunchRecipe)
@@ -61,112 +92,17 @@ class KernelRecipe(Record, frozen=True):
 
 
 class Recipe(Record, frozen=True, kw_only=True):
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 2
     name: schema.PackName
     version: schema.PackVersion
-    description: schema.Line = ""
+    description: Line = ""
+    license: Line = ""
+    license_files: tuple[Line, ...] = ()
     gpus: tuple[schema.VersionText, ...] = ()
     flags: tuple[Flag, ...] = ()
-    include: tuple[Relative, ...] = ()
+    include: tuple[Line, ...] = ()
     structs: dict[Identifier, tuple[Parameter, ...]] = field(default_factory=dict)
-    signatures: dict[Name, tuple[Parameter, ...]]
+    signatures: dict[Name, tuple[Parameter, ...]] = field(default_factory=dict)
+    parameters: dict[ParameterPath, Addition] = field(default_factory=dict)
     kernels: Annotated[tuple[KernelRecipe, ...], Meta(min_length=1)]
     quirks: tuple[schema.QuirkRule, ...] = ()
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One cubin to build."""
-
-    name: str
-    op: str
-    kernel: KernelRecipe
-    target: str
-    attributes: Mapping[str, schema.Attribute]
-    signature_name: str
-    signature: tuple[Parameter, ...]
-
-
-def read_recipe(folder: Path) -> tuple[Recipe, list[Variant]]:
-    path = folder / RECIPE_FILE
-    recipe = documents.decode_toml(documents.read_file(path, "pack recipe"), Recipe, str(path))
-    variants: dict[str, Variant] = {}
-    for index, kernel in enumerate(recipe.kernels):
-        try:
-            if not (folder / kernel.source).is_file():
-                raise ValueError(f"its source, {kernel.source}, is not a file in {folder}")
-            if kernel.source.endswith(".cubin") != bool(kernel.toolkit):
-                raise ValueError('a .cubin source, and no other, needs a `toolkit` such as "12.8"')
-            for variant in _expand(recipe, kernel):
-                if variants.setdefault(variant.name, variant) is not variant:
-                    raise ValueError(
-                        f"duplicate name {variant.name!r}; put each attribute that varies in `name`"
-                    )
-        except ValueError as error:
-            problem = Problem(f"$.kernels[{index}]", str(error))
-            raise ManifestError.listing(str(path), [problem]) from None
-    return recipe, list(variants.values())
-
-
-def _expand(recipe: Recipe, kernel: KernelRecipe) -> Iterator[Variant]:
-    count = len(kernel.targets) * max(1, len(kernel.variants))
-    for values in kernel.matrix.values():
-        count *= len(values)
-    if count > limits.KERNELS:
-        raise ValueError(f"it spells out {count} cubins, over the limit of {limits.KERNELS}")
-    for values in itertools.product(*kernel.matrix.values()):
-        chosen: Attributes = {}
-        for key, value in zip(kernel.matrix, values, strict=True):
-            chosen |= value if isinstance(value, dict) else {key: value}
-        for extra in kernel.variants or [{}]:
-            varying = chosen | extra
-            attributes = kernel.attributes | varying
-            stem = kernel.name or "_".join([kernel.op, *(f"{{{key}}}" for key in varying)])
-            op, declared = (
-                _fill(t, attributes, {}) for t in (kernel.op, kernel.signature or kernel.op)
-            )
-            if declared not in recipe.signatures:
-                raise ValueError(f"[signatures] has no {declared!r}; declare its parameters there")
-            used: dict[str, None] = {}
-            signature = _resolve(recipe.signatures[declared], recipe, attributes, used)
-            suffix = "".join(f"_{_spell(key, attributes[key])}" for key in used)
-            for target in kernel.targets:
-                name = f"{_fill(stem, attributes, {})}_{target.replace('_', '')}"
-                name = re.sub("__+", "_", name)  # a false attribute leaves a gap
-                yield Variant(name, op, kernel, target, attributes, declared + suffix, signature)
-
-
-def _resolve(
-    fields: Sequence[Parameter],
-    recipe: Recipe,
-    attributes: Mapping[str, schema.Attribute],
-    used: dict[str, None],
-    depth: int = 0,
-) -> tuple[Parameter, ...]:
-    """Fills in each type's {attribute}, and writes out the named structs."""
-    if depth > limits.STRUCT_DEPTH:
-        raise ValueError(f"its structs nest deeper than the limit of {limits.STRUCT_DEPTH}")
-    resolved = []
-    for parameter in fields:
-        kind, inner = _fill(parameter.type, attributes, used), parameter.fields
-        if kind in recipe.structs:
-            kind, inner = "struct", recipe.structs[kind]
-        if inner:
-            inner = _resolve(inner, recipe, attributes, used, depth + 1)
-        resolved.append(structs.replace(parameter, type=kind, fields=inner))
-    return tuple(resolved)
-
-
-def _fill(template: str, attributes: Mapping[str, schema.Attribute], used: dict[str, None]) -> str:
-    def value(found: re.Match[str]) -> str:
-        if found[1] not in attributes:
-            raise ValueError(f"{template!r} names {found[1]!r}, which is not one of its attributes")
-        used[found[1]] = None
-        return _spell(found[1], attributes[found[1]])
-
-    return re.sub(r"\{(\w+)\}", value, template)
-
-
-def _spell(key: str, value: schema.Attribute) -> str:
-    """In a name, a true attribute reads as its key and a false one as nothing."""
-    return key * value if isinstance(value, bool) else str(value)

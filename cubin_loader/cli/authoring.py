@@ -57,7 +57,9 @@ def build(
             "kernels": count,
             "compiled": built.compiled,
             "skipped": built.skipped,
+            "warnings": built.warnings,
         },
+        *(f"Warning: {text}" for text in built.warnings),
         *(f"Skipped {name}: it needs a newer toolkit" for name in built.skipped),
         f"{built.path}: {count} kernels, {built.compiled} compiled",
     )

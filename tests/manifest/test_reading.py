@@ -53,7 +53,7 @@ def with_parameter(**parameter):
             "$.kernels[0].size: expected an integer from 1",
         ),
         (document(entry(launch={"block": [1024, 2, 1]})), "at most 1024 threads"),
-        (document(entry(attributes={"tile": 1.5})), "$.kernels[0].attributes.tile: expected"),
+        (document(entry(attributes={"tile": [1]})), "$.kernels[0].attributes.tile: expected"),
         (document(entry(attributes={"device": 1})), "reserved"),
         (document(entry("../../x")), "$.kernels[0].name: expected letters"),
         (document(name="../x"), "$.name: expected lower-case words"),
@@ -84,7 +84,7 @@ def test_limits(monkeypatch):
     nested = {"name": "p", "type": "i32"}
     for _ in range(limits.STRUCT_DEPTH + 1):
         nested = {"name": "p", "type": "struct", "fields": [nested]}
-    assert "deeper than the limit of 8" in refusal(with_parameter(**nested))
+    assert "deeper than the limit of 32" in refusal(with_parameter(**nested))
     assert "over the limit of 500000" in refusal(document(*[{}] * (limits.KERNELS + 1)))
     monkeypatch.setattr(limits, "DOCUMENT_BYTES", 10)
     assert "larger than the limit" in refusal(document())
