@@ -4,24 +4,35 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack, cast, get_args
 
 from platformdirs import user_cache_path
 
 from cubin_loader.errors import SettingsError
+from kernel_manifest.errors import printable
 
 PathLike = str | os.PathLike[str]
 Trust = Literal["verified", "signed", "any"]
 
 DEFAULT_TIMEOUT = 60.0
+# The cache of a user with no home, in which nothing can be made. A folder in /tmp would not do:
+# another user could put a pack there first.
+NO_CACHE = Path(os.devnull, "no-home")
 _LONGEST_TIMEOUT = 86400.0
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 
 log = logging.getLogger("cubin_loader")
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning("%s", printable(message))
 
 
 class Options(TypedDict, total=False):
@@ -65,10 +76,10 @@ def resolve(**options: Unpack[Options]) -> Settings:
 
     if level := given("log"):
         _start_logging(str(level))
-    cache = _path(given("cache")) or user_cache_path("cubin-loader")
+    folder = _path(given("cache")) or _default_cache()
     return Settings(
         sources=_list(given("sources")),
-        cache=cache,
+        cache=folder,
         offline=_switch("offline", given("offline")),
         timeout=_seconds(given("timeout")),
         quirks=_path(given("quirks")),
@@ -76,8 +87,22 @@ def resolve(**options: Unpack[Options]) -> Settings:
         trust=_trust(given("trust")),
         keys=tuple(filter(None, map(_path, _list(given("keys"))))),
         lock=_path(given("lock")),
-        tuning=_path(given("tuning")) or cache / "tuning",
+        tuning=_path(given("tuning")) or folder / "tuning",
     )
+
+
+def absolute(path: PathLike) -> Path:
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        raise SettingsError(f"{path} names no known home; set HOME, or write it in full") from None
+
+
+def _default_cache() -> Path:
+    with suppress(RuntimeError):  # older versions of platformdirs leave the ~ in place
+        if (folder := user_cache_path("cubin-loader")).is_absolute():
+            return folder
+    return NO_CACHE
 
 
 def _variable(name: str) -> str:
@@ -96,7 +121,7 @@ def _list(value: object) -> tuple[str, ...]:
 
 
 def _path(value: object) -> Path | None:
-    return Path(cast(PathLike, value)).expanduser().absolute() if value else None
+    return absolute(cast(PathLike, value)) if value else None
 
 
 def _switch(name: str, value: object) -> bool:

@@ -1,6 +1,8 @@
 """Quirk rules: data that takes kernels out of selection."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 from kernel_manifest.errors import Problem
 from kernel_manifest.schema import Attribute, Condition, KernelEntry, Manifest, QuirkRule
@@ -38,6 +40,56 @@ def names(rule: QuirkRule, kernel: KernelEntry) -> bool:
     )
 
 
+class KernelIndex:
+    """Answers `names` for all of a pack's kernels at once, with one pass over them for each key."""
+
+    def __init__(self, kernels: Sequence[KernelEntry]) -> None:
+        self._kernels = kernels
+        self._by_key: dict[str, dict[tuple[Value, bool], set[str]]] = {}
+
+    def named_by(self, rule: QuirkRule) -> set[str]:
+        """The names of the kernels that the rule is about."""
+        fitting = [self.having(key, wanted) for key, wanted in (rule.match or {}).items()]
+        return self.listing(rule.id) | (set.intersection(*fitting) if fitting else set())
+
+    def listing(self, quirk: str) -> set[str]:
+        return self._by_quirk.get(quirk, set())
+
+    def having(self, key: str, wanted: Value) -> set[str]:
+        groups = self._groups(key)
+        return set[str]().union(*(groups.get(_exact(v), ()) for v in _options(key, wanted)))
+
+    def values(self, key: str) -> list[Value]:
+        return [value for value, _ in self._groups(key)]
+
+    @cached_property
+    def _by_quirk(self) -> dict[str, set[str]]:
+        groups = defaultdict(set)
+        for kernel in self._kernels:
+            for quirk in kernel.quirks:
+                groups[quirk].add(kernel.name)
+        return groups
+
+    def _groups(self, key: str) -> dict[tuple[Value, bool], set[str]]:
+        if key not in self._by_key:
+            groups = defaultdict(set)
+            for kernel in self._kernels:
+                if (value := value_of(kernel, key)) is not None:
+                    groups[_exact(value)].add(kernel.name)
+            self._by_key[key] = groups
+        return self._by_key[key]
+
+
+def _exact(value: Value) -> tuple[Value, bool]:
+    """A dictionary key under which true is not 1."""
+    return value, isinstance(value, bool)
+
+
+def model_of(name: str) -> str:
+    """A GPU's name less its case, spacing, maker and MIG profile, which do not change the model."""
+    return " ".join(name.lower().split()).removeprefix("nvidia ").partition(" mig ")[0]
+
+
 def applies(when: Condition, pack: str, gpu: Gpu, shape: Mapping[str, int]) -> bool:
     """A dimension that the caller did not give may have any value, so it does not lift a rule."""
     if when.pack not in (None, pack):
@@ -45,6 +97,8 @@ def applies(when: Condition, pack: str, gpu: Gpu, shape: Mapping[str, int]) -> b
     if when.gpu and gpu.capability not in map(parse_capability, when.gpu):
         return False
     if when.gpu_name and not any(part.lower() in gpu.name.lower() for part in when.gpu_name):
+        return False
+    if when.gpu_model and model_of(gpu.name) not in map(model_of, when.gpu_model):
         return False
     if when.driver:
         oldest, newest = when.driver.min, when.driver.max
@@ -67,20 +121,24 @@ def rule_problems(rule: QuirkRule, path: str) -> Iterator[Problem]:
         try:
             parse_capability(text)
         except ValueError as error:
-            yield Problem(f"{path}.when.gpu[{index}]", f"{error}, or use gpu_name for a model")
+            yield Problem(f"{path}.when.gpu[{index}]", f"{error}, or use gpu_model for a model")
+    for index, text in enumerate(rule.when.gpu_model or ()):
+        if not model_of(text):
+            yield Problem(f"{path}.when.gpu_model[{index}]", 'is empty; write a name such as "H20"')
 
 
-def likely_mistake(rule: QuirkRule, manifest: Manifest) -> str | None:
+def likely_mistake(
+    rule: QuirkRule, manifest: Manifest, index: KernelIndex | None = None
+) -> str | None:
     """Says why a rule that seems meant for this pack can hit none of its kernels."""
     if rule.when.pack not in (None, manifest.name):
         return None
+    index = index or KernelIndex(manifest.kernels)
     if rule.match is None:
-        listed = any(rule.id in kernel.quirks for kernel in manifest.kernels)
-        return None if listed else "it has no `match`, and no kernel lists its id"
+        return None if index.listing(rule.id) else "it has no `match`, and no kernel lists its id"
     for key, wanted in rule.match.items():
-        values = {value_of(kernel, key) for kernel in manifest.kernels} - {None}
-        if not values:
-            return f"no kernel has an attribute {key!r}"
-        if not any(same(value, option) for value in values for option in _options(key, wanted)):
+        if not index.having(key, wanted):
+            if not (values := index.values(key)):
+                return f"no kernel has an attribute {key!r}"
             return f"no kernel has {key} = {wanted!r} (one has {min(values, key=str)!r})"
     return None

@@ -8,6 +8,7 @@ from kernel_manifest.errors import CubinError, OversizeError
 from kernel_manifest.schema import PACK_NAME, PACK_VERSION, KernelEntry
 
 MANIFEST_FILE = re.compile(rf"(?P<name>{PACK_NAME})-(?P<version>{PACK_VERSION})\.json")
+_PACK_FILE = re.compile(rf"({PACK_NAME}-{PACK_VERSION})(?:\.qualified|\.quirks)?\.json(?:\.sig)?")
 WEB_PAGE = "the server sent a web page in its place; a proxy or a login may be in the way"
 
 # Instructions are 16 bytes long, so the position within 16 bytes predicts a byte best.
@@ -21,6 +22,15 @@ def manifest_file(label: str) -> str:
 
 def qualified_file(label: str) -> str:
     return f"{label}.qualified.json"
+
+
+def revocations_file(label: str) -> str:
+    return f"{label}.quirks.json"
+
+
+def label_of(file: str) -> str | None:
+    """The NAME-VERSION of a manifest, or of a file that lies beside one."""
+    return found[1] if (found := _PACK_FILE.fullmatch(file)) else None
 
 
 def signature_file(manifest: str) -> str:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support.packs import document, entry
+from support.packs import document, entry, write_toy
 
 from cubin_loader import SettingsError, open_pack
 from cubin_loader.settings import resolve
@@ -30,10 +30,12 @@ def test_the_doctor_names_quirks_and_what_is_missing(run, tmp_path, monkeypatch)
     rule = {"id": "no-add", "reason": "It hangs.", "match": {"op": "add"}}
     (rules := tmp_path / "quirks.json").write_text(json.dumps({"quirks": [rule]}))
     monkeypatch.setenv("CUBIN_LOADER_QUIRKS", str(rules))
-    monkeypatch.setenv("CUBIN_LOADER_SOURCES", str(tmp_path / "empty"))
+    toy = write_toy(tmp_path / "source")
+    (toy.folder / toy.blob()).unlink()
+    monkeypatch.setenv("CUBIN_LOADER_SOURCES", str(toy.folder))
     result = run("doctor", "--gpu", "9.0", "--check")
     assert result.code == 1
-    for words in ("no-add blocks 4 kernels: It hangs.", "cubin-loader fetch moe-0.1.0 --gpu 9.0"):
+    for words in ("no-add blocks 4 kernels: It hangs.", "cubin-loader fetch toy-1.0 --gpu 9.0"):
         assert words in result.out
 
 

@@ -1,5 +1,6 @@
 """The `cubin-loader` command."""
 
+import errno
 import io
 import sys
 from importlib.metadata import version
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from cubin_loader.cli import authoring, demo, doctor, fetching, inspection, tuning
+from cubin_loader.cli import authoring, demo, doctor, fetching, inspection, releasing, tuning
 from kernel_manifest.errors import CubinLoaderError, printable
 
 
@@ -46,8 +47,10 @@ app.command()(doctor.doctor)
 app.command()(fetching.fetch)
 app.command()(fetching.lock)
 app.command()(fetching.verify)
-for _command in (authoring.build, authoring.validate, authoring.qualify, authoring.publish):
+for _command in (authoring.build, authoring.validate, authoring.qualify):
     app.command()(_command)
+app.command()(releasing.publish)
+app.command()(releasing.revoke)
 app.command()(authoring.schema)
 app.command()(tuning.tune)
 
@@ -70,9 +73,12 @@ def main(arguments: list[str] | None = None) -> None:
     except CubinLoaderError as error:
         _fail(str(error))
     except OSError as error:
-        _fail(
-            f"{error.filename2 or error.filename}: {error.strerror}. Check the path and its rights"
+        file = error.filename2 or error.filename
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = (
+            "Free some space, or write elsewhere" if is_full else "Check the path and its rights"
         )
+        _fail(f"{f'{file}: ' if file else ''}{error.strerror or error}. {remedy}")
 
 
 def _fail(message: str) -> None:

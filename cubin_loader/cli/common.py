@@ -12,7 +12,7 @@ import typer
 from cubin_loader.catalog import Catalog
 from cubin_loader.errors import SettingsError
 from cubin_loader.pack import gpu_of
-from cubin_loader.store.manifests import sidecars
+from cubin_loader.store.sidecars import qualified_record
 from kernel_manifest import documents
 from kernel_manifest.errors import printable
 from kernel_manifest.schema import QualifiedRecord
@@ -34,6 +34,13 @@ DriverOption = Annotated[
     typer.Option("--driver", metavar="VERSION", help="Stand in for a driver: 13.0 or 580."),
 ]
 AllOption = Annotated[bool, typer.Option("--all", help="Every cubin of the pack.")]
+AllowUnsignedOption = Annotated[
+    bool,
+    typer.Option(
+        "--allow-unsigned",
+        help="Go on if no source can tell whether the pack has a signature or revocations.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -91,7 +98,7 @@ def progress(what: str) -> Iterator[Callable[[int, int], None]]:
 def hardware_runs(pack: Catalog) -> dict[str, list[str]]:
     """By cubin hash, the GPUs on which it has passed its check."""
     file = qualified_file(pack.manifest.label)
-    data = sidecars(pack.opened, pack.settings).get(file)
+    data = qualified_record(pack.opened, pack.settings)
     record = documents.decode_json(data, QualifiedRecord, file).cubins if data else {}
     return {sha256: sorted({run.gpu for run in runs}) for sha256, runs in record.items()}
 

@@ -1,8 +1,11 @@
 """`fetch`, `bundle`, `lock`, `verify` and `cache`: getting and keeping cubins."""
 
 import math
+import os
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,12 +14,29 @@ import typer
 
 from cubin_loader.catalog import Catalog
 from cubin_loader.cli import common
-from cubin_loader.cli.common import AllOption, DriverOption, GpusOption, JsonOption, PackArgument
+from cubin_loader.cli.common import (
+    AllOption,
+    AllowUnsignedOption,
+    DriverOption,
+    GpusOption,
+    JsonOption,
+    PackArgument,
+)
 from cubin_loader.errors import FetchError, SettingsError
+from cubin_loader.files import write_through
 from cubin_loader.settings import resolve
-from cubin_loader.store import bundles, lockfile, references, upkeep
+from cubin_loader.store import (
+    bundles,
+    installed,
+    lockfile,
+    references,
+    revocations,
+    sidecars,
+    upkeep,
+)
 from cubin_loader.store.cache import Cache
 from cubin_loader.store.manifests import open_manifest
+from cubin_loader.store.sources.imported import Imported
 from kernel_manifest.schema import KernelEntry
 from kernel_manifest.source_layout import digest
 from kernel_manifest.targets import Gpu
@@ -50,14 +70,14 @@ def fetch(
 ) -> None:
     """Put all that these GPUs can ever select in the cache. Fails unless the set is complete."""
     catalog, _, kernels = _chosen(pack, gpus, driver, everything)
+    opened, settings = catalog.opened, catalog.settings
     cache, label = catalog.cubins.cache, catalog.manifest.label
     with common.progress("Fetching") as advance:
         catalog.cubins.fetch(kernels, advance)
-    if (
-        catalog.opened.home.remote
-        and not cache.path("manifests", digest(catalog.opened.data)).exists()
-    ):
-        raise FetchError(f"the manifest of {label} could not be stored in {cache.folder}")
+    sidecars.update_revocations(opened, settings)
+    if opened.home.remote:
+        sidecars.cache_manifest(opened, settings)
+    revoked = revocations.in_force(opened, settings)
     sizes = {kernel.sha256: kernel.size for kernel in kernels}
     common.report(
         as_json,
@@ -66,9 +86,11 @@ def fetch(
             "cubins": len(sizes),
             "bytes": sum(sizes.values()),
             "cache": str(cache.folder),
+            "revocations": [rule.id for rule in revoked],
         },
         f"{label}: {len(sizes)} cubins ({common.size_text(sum(sizes.values()))}) "
         f"are verified and in {cache.folder}",
+        *(f"  revoked by {rule.id}: {rule.reason}" for rule in revoked),
     )
 
 
@@ -78,6 +100,7 @@ def export_bundle(
     gpus: GpusOption = None,
     driver: DriverOption = None,
     everything: AllOption = False,
+    allow_unsigned: AllowUnsignedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write one file with the manifest and all that these GPUs can ever select."""
@@ -85,24 +108,52 @@ def export_bundle(
         raise SettingsError(f"{output} would be taken for a manifest; name it NAME.bundle")
     catalog, machines, kernels = _chosen(pack, gpus, driver, everything)
     with common.progress("Packing") as advance:
-        index = bundles.export_bundle(
-            catalog.opened, kernels, machines, output, catalog.settings, advance
+        index, data = bundles.make_bundle(
+            catalog.opened,
+            kernels,
+            machines,
+            catalog.settings,
+            advance,
+            allow_unsigned=allow_unsigned,
         )
-    size = common.size_text(output.stat().st_size)
-    common.report(
-        as_json, index, f"{output}: {index.manifest} and {len(index.cubins)} cubins, {size}"
-    )
+    if piped := _is_standard_output(output):
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    else:
+        write_through(output, data)
+    summary = f"{index.manifest} and {len(index.cubins)} cubins, {common.size_text(len(data))}"
+    with redirect_stdout(sys.stderr) if piped else nullcontext():
+        common.report(as_json, index, f"{output}: {summary}")
+
+
+def _is_standard_output(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    return False
 
 
 def import_bundle(
     file: Annotated[Path, typer.Argument(help="A file from `bundle export`.")],
+    overwrite: Annotated[
+        bool, typer.Option("--replace", help="Replace other contents under this NAME-VERSION.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Verify a bundle and put it in the cache. Its pack then opens by name."""
+    settings = resolve()
     with common.progress("Importing") as advance:
-        index = bundles.import_bundle(file, resolve(), advance)
+        index = bundles.import_bundle(file, settings, advance, overwrite=overwrite)
     label, gpus = index.manifest.removesuffix(".json"), ", ".join(index.gpus) or "every GPU"
-    common.report(as_json, index, f"Imported {label}: {len(index.cubins)} cubins, for {gpus}")
+    common.report(
+        as_json,
+        index,
+        f"Imported {label}: {len(index.cubins)} cubins, for {gpus}",
+        *(
+            f"  {hidden}"
+            for hidden in installed.hidden(settings)
+            if hidden.pack.label == label and isinstance(hidden.pack.source, Imported)
+        ),
+    )
 
 
 def lock(
@@ -130,31 +181,43 @@ def verify(
     repair: Annotated[bool, typer.Option("--repair", help="Fetch corrupt files again.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Hash every file in the cache. Fails if any is left corrupt."""
+    """Check every file in the cache. Fails if any is left corrupt or unreadable."""
     settings = resolve()
     cache = Cache(settings.cache)
-    count = sum(len(cache.entries(kind)) for kind in upkeep.HASHED)
-    corrupt = upkeep.corrupt_files(cache)
-    advice = dict.fromkeys(corrupt, "run `cubin-loader verify --repair`")
-    faults = upkeep.repair(corrupt, settings) if repair and corrupt else advice
-    left = {str(path): fault for path, fault in faults.items() if fault}
-    repaired = [str(path) for path, fault in faults.items() if not fault]
+    count, damaged = upkeep.examine(cache)
+    advice = dict.fromkeys((d.path for d in damaged), "run `cubin-loader verify --repair`")
+    left, removed = upkeep.repair(damaged, settings) if repair and damaged else (advice, [])
+    repaired = [str(damage.path) for damage in damaged if damage.path not in left]
     common.report(
         as_json,
-        {"checked": count, "corrupt": left, "repaired": repaired},
-        *(f"corrupt: {path}: {fault}" for path, fault in left.items()),
-        f"Checked {count} files in {cache.folder}: {len(left)} corrupt, {len(repaired)} repaired",
+        {
+            "checked": count,
+            "corrupt": {str(path): remedy for path, remedy in left.items()},
+            "repaired": repaired,
+            "removed": list(map(str, removed)),
+        },
+        *(f"{fault}: {path}: {left[path]}" for _, path, fault in damaged if path in left),
+        *(
+            f"removed: {path}: no known pack has it; fetch or import its pack again"
+            for path in removed
+        ),
+        f"Checked {count} files in {cache.folder}: {len(left)} corrupt or unreadable, "
+        f"{len(repaired) - len(removed)} repaired, {len(removed)} removed",
     )
     raise typer.Exit(int(bool(left)))
 
 
 def usage(cache: Cache) -> dict[str, Any]:
-    found = {kind: upkeep.entries(cache.entries(kind)) for kind in upkeep.HASHED}
+    try:
+        found = {kind: upkeep.entries(cache.entries(kind)) for kind in upkeep.HASHED}
+        packs = sorted(reference.key for reference in references.references(cache))
+    except OSError as error:
+        raise FetchError(cache.unreadable(error)) from None
     return {
         "folder": str(cache.folder),
         **{kind: len(entries) for kind, entries in found.items()},
         "bytes": sum(entry.size for entries in found.values() for entry in entries),
-        "packs": sorted(reference.key for reference in references.references(cache)),
+        "packs": packs,
     }
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from cubin_loader.errors import FetchError
-from cubin_loader.files import write_atomically
 from cubin_loader.settings import Settings
-from cubin_loader.store import references
-from cubin_loader.store.cubins import Cubins, Progress, for_each_cubin, unwritable
-from cubin_loader.store.manifests import Opened, open_manifest, sidecars
-from cubin_loader.store.sources import BUNDLE_INDEX, Archive, BundleIndex
+from cubin_loader.store import references, revocations, sidecars
+from cubin_loader.store.cubins import Cubins
+from cubin_loader.store.manifests import Opened, open_manifest
+from cubin_loader.store.parallel import Progress, for_each_cubin
+from cubin_loader.store.sources.archive import BUNDLE_INDEX, Archive, BundleIndex
 from kernel_manifest import documents
 from kernel_manifest import source_layout as layout
 from kernel_manifest.errors import CubinError
@@ -31,15 +31,17 @@ def zip_of(files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def export_bundle(
+def make_bundle(
     opened: Opened,
     kernels: Sequence[KernelEntry],
     gpus: Sequence[Gpu],
-    path: Path,
     settings: Settings,
     progress: Progress | None = None,
-) -> BundleIndex:
-    cubins = Cubins(opened.request.location, opened.home, settings)
+    *,
+    allow_unsigned: bool = False,
+) -> tuple[BundleIndex, bytes]:
+    beside = sidecars.gather(opened, settings, allow_unsigned=allow_unsigned)
+    cubins = Cubins(opened, settings)
     blobs = for_each_cubin(kernels, lambda kernel: layout.compress(cubins.get(kernel)), progress)
     index = BundleIndex(
         1,
@@ -49,23 +51,34 @@ def export_bundle(
         tuple(sorted(blobs)),
     )
     files = {BUNDLE_INDEX: documents.encode(index), index.manifest: opened.data}
-    files |= sidecars(opened, settings)
+    files |= beside.files(opened.manifest.label)
     files |= {layout.blob_file(sha256): blobs[sha256] for sha256 in index.cubins}
-    write_atomically(path, zip_of(files))
-    return index
+    return index, zip_of(files)
 
 
-def import_bundle(path: Path, settings: Settings, progress: Progress | None = None) -> BundleIndex:
+def import_bundle(
+    path: Path, settings: Settings, progress: Progress | None = None, *, overwrite: bool = False
+) -> BundleIndex:
     """Checks all of the bundle before any of it enters the cache."""
     archive = Archive(path.absolute())
     index = archive.index()
+    archive.check_names()
     settings = replace(settings, sources=(), offline=False)
     opened = open_manifest(f"{archive}#sha256={index.sha256}", settings)
     known = {kernel.sha256: kernel for kernel in opened.manifest.kernels}
     if strangers := set(index.cubins) - known.keys():
         raise FetchError(f"{path} lists a cubin that its manifest lacks, {min(strangers)}")
     kernels = [known[sha256] for sha256 in index.cubins]
-    cubins = Cubins(str(path), archive, settings)
+    cubins = Cubins(opened, settings)
+    cache, label = cubins.cache, opened.manifest.label
+    file = layout.manifest_file(label)
+
+    def admit(before: references.Reference | None) -> None:
+        if before and before.sha256 != index.sha256 and not overwrite:
+            raise FetchError(
+                f"{label} is already imported with other contents: its hash is {before.sha256}, "
+                f"and that in {path} is {index.sha256}. To replace it, import with --replace"
+            )
 
     def check(kernel: KernelEntry) -> None:
         try:
@@ -74,13 +87,16 @@ def import_bundle(path: Path, settings: Settings, progress: Progress | None = No
             raise FetchError(f"{kernel.name} in {path}: {error}. Export the bundle again") from None
 
     for_each_cubin(kernels, check, None)
-    extras = sidecars(opened, settings, expected=archive.members())
-    cubins.fetch(kernels, progress)
-    file = layout.manifest_file(opened.manifest.label)
-    signature = extras.get(layout.signature_file(file))
-    qualified = extras.get(layout.qualified_file(opened.manifest.label))
+    beside = sidecars.gather(opened, settings)
+    revoked = revocations.adopt(beside.revocations, opened, settings)
     try:
-        references.remember(cubins.cache, file, opened.data, signature, qualified)
+        admit(references.recall(cache, file))
+        cubins.fetch(kernels, progress)
+        revocations.keep(revoked, opened, settings)
+        # Last, so that whoever finds the pack by its name finds all of it.
+        references.remember(
+            cache, file, opened.data, beside.signature, beside.qualified, admit=admit
+        )
     except OSError as error:
-        raise FetchError(unwritable(cubins.cache, error)) from None
+        raise FetchError(cache.unwritable(error)) from None
     return index

@@ -1,47 +1,46 @@
 """A pack's cubins: from the cache, or else fetched, verified and cached."""
 
 import shlex
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import cache, partial
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 from cubin_loader.errors import FetchError
-from cubin_loader.settings import Settings, log
+from cubin_loader.settings import Settings, warn_once
 from cubin_loader.store.cache import Cache, CorruptError
-from cubin_loader.store.download import Deadline, download
-from cubin_loader.store.sources import Source, open_source
+from cubin_loader.store.download import Deadline, UnservedError, download
+from cubin_loader.store.manifests import Opened
+from cubin_loader.store.parallel import Progress, for_each_cubin
+from cubin_loader.store.sources import configured_sources
+from cubin_loader.store.sources.base import TooLargeError, distinct
+from cubin_loader.store.sources.wheels import Installed
+from kernel_manifest import limits
 from kernel_manifest import source_layout as layout
-from kernel_manifest.errors import printable
+from kernel_manifest.errors import OversizeError
 from kernel_manifest.schema import KernelEntry
 
-T = TypeVar("T")
-Progress = Callable[[int, int], None]
-
-PARALLEL = 16
-_FAILURES_SHOWN = 3
+_QUICK_TO_HASH = 256 * limits.MIB
 
 
-@cache
-def warn_once(message: str) -> None:
-    log.warning("%s", printable(message))
-
-
-def unwritable(cache: Cache, error: OSError) -> str:
-    return (
-        f"cannot write to the cache at {cache.folder} ({error.strerror}); "
-        "set CUBIN_LOADER_CACHE to a writable folder with free space"
-    )
+class WrongSizeError(FetchError, OversizeError):
+    """The sources hold more for a kernel than its entry's `size` allows."""
 
 
 class Cubins:
-    """Its sources are those of the settings, or else the manifest's `home`."""
+    """Its sources are those of the settings, or else the manifest's home.
 
-    def __init__(self, location: str, home: Source, settings: Settings) -> None:
-        self.sources = [open_source(text, settings) for text in settings.sources] or [home]
+    A pack that pip has installed has its own folder as a last source, whatever the settings are.
+    """
+
+    def __init__(self, opened: Opened, settings: Settings) -> None:
+        sources = configured_sources(settings)
+        if not sources or isinstance(opened.home, Installed):
+            sources = distinct([*sources, opened.home])
+        self.sources = [source.about(opened.manifest.label) for source in sources]
         self.cache = Cache(settings.cache)
-        self._location = location
+        self._location = opened.request.location
         self._settings = settings
+        self._downloads = not settings.offline and any(source.remote for source in sources)
 
     def get(self, kernel: KernelEntry, *, must_cache: bool = False) -> bytes:
         """Lock, check again, download, verify, rename."""
@@ -49,19 +48,20 @@ class Cubins:
         if cubin is not None:
             return cubin
         deadline = Deadline(self._settings.timeout)
-        with self.cache.lock(kernel.sha256, deadline.left() / 2):
-            cubin, damage = self._cached(kernel)
+        lock = self.cache.lock(kernel.sha256, deadline.left() / 2)
+        with lock if self._downloads else nullcontext():  # a lock only saves downloads
+            cubin, fault = self._cached(kernel)
             if cubin is not None:
                 return cubin
-            cubin = self._download(kernel, partial(layout.unpack, kernel=kernel), deadline, damage)
-            if damage:
-                warn_once(f"{damage}, so it was fetched again")
+            cubin = self._download(kernel, partial(layout.unpack, kernel=kernel), deadline, fault)
+            if isinstance(fault, CorruptError):
+                warn_once(f"{fault}, so it was fetched again")
             try:
                 self.cache.write("cubins", kernel.sha256, cubin)
             except OSError as error:
                 if must_cache:
-                    raise FetchError(unwritable(self.cache, error)) from None
-                warn_once(f"{unwritable(self.cache, error)}. Until then, each start fetches anew")
+                    raise FetchError(self.cache.unwritable(error)) from None
+                warn_once(f"{self.cache.unwritable(error)}. Until then, each start fetches anew")
         return cubin
 
     def blob(self, kernel: KernelEntry) -> bytes:
@@ -82,64 +82,53 @@ class Cubins:
 
         for_each_cubin(kernels, store, progress)
 
-    def within_reach(self, kernel: KernelEntry) -> bool:
-        """Whether it is at hand, or a remote source could be asked. Makes no request."""
-        if self._cached(kernel)[0] or (
-            not self._settings.offline and any(s.remote for s in self.sources)
-        ):
-            return True
-        try:
-            return bool(self.blob(kernel))
-        except FetchError:
-            return False
+    def out_of_reach(self, kernels: Sequence[KernelEntry]) -> list[KernelEntry]:
+        """Those that are not at hand, if no remote source could be asked. Makes no request."""
+        hashing = sum(kernel.size for kernel in kernels) <= _QUICK_TO_HASH
 
-    def _cached(self, kernel: KernelEntry) -> tuple[bytes | None, str | None]:
+        def at_hand(kernel: KernelEntry) -> bool:
+            return any(source.has(layout.blob_file(kernel.sha256)) for source in self.sources) or (
+                self.cache.has("cubins", kernel.sha256)
+                and (not hashing or self._cached(kernel)[0] is not None)
+            )
+
+        return [] if self._downloads else [kernel for kernel in kernels if not at_hand(kernel)]
+
+    def _cached(self, kernel: KernelEntry) -> tuple[bytes | None, Exception | None]:
         try:
             return self.cache.read("cubins", kernel.sha256), None
         except CorruptError as error:
-            return None, str(error)
+            return None, error
+        except OSError as error:
+            return None, FetchError(self.cache.unreadable(error))
 
     def _download(
         self,
         kernel: KernelEntry,
-        accept: Callable[[bytes], T],
+        accept: Callable[[bytes], bytes],
         deadline: Deadline,
-        damage: str | None,
-    ) -> T:
+        fault: Exception | None,
+    ) -> bytes:
         name, limit = layout.blob_file(kernel.sha256), layout.largest_blob(kernel)
         try:
             return download(name, limit, accept, self.sources, deadline, self._settings.offline)
-        except FetchError as answers:
-            cause = f"{damage}, and no source" if damage else "no source"
+        except UnservedError as answers:
+            cause = f"{f'{fault}, and ' if fault else ''}no source gave {kernel.name}:\n{answers}"
+            if any(isinstance(error, OversizeError | TooLargeError) for error in answers.errors):
+                raise WrongSizeError(
+                    f"{cause}\nIts `size` in the manifest is {kernel.size} bytes, and the cubin is "
+                    "larger. Either that `size` is wrong, and the pack must be built again, or the "
+                    "source holds another file under this name"
+                ) from None
             remedy = "Mend one of these, or name a mirror or bundle in CUBIN_LOADER_SOURCES"
             if self._settings.offline:
                 remedy = (
                     "With a network and this cache, run: cubin-loader fetch "
-                    f"{shlex.quote(self._location)} --gpu {kernel.target}\n"
+                    f"{shlex.quote(self._location)} --gpu {_gpu_for(kernel)}\n"
                     "Or carry it over with `cubin-loader bundle export` and `bundle import`"
                 )
-            raise FetchError(f"{cause} gave {kernel.name}:\n{answers}\n{remedy}") from None
+            raise FetchError(f"{cause}\n{remedy}") from None
 
 
-def for_each_cubin(
-    kernels: Iterable[KernelEntry], work: Callable[[KernelEntry], T], progress: Progress | None
-) -> dict[str, T]:
-    """Works in parallel, once for each hash. One failure does not stop the others."""
-    distinct = {kernel.sha256: kernel for kernel in kernels}
-    results, failures = {}, []
-    pool = ThreadPoolExecutor(PARALLEL)
-    try:
-        running = {pool.submit(work, kernel): sha256 for sha256, kernel in distinct.items()}
-        for done, future in enumerate(as_completed(running), 1):
-            try:
-                results[running[future]] = future.result()
-            except FetchError as error:
-                failures.append(str(error))
-            if progress:
-                progress(done, len(distinct))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if failures:
-        shown = list(dict.fromkeys(failures))[:_FAILURES_SHOWN]
-        raise FetchError("\n".join([f"{len(failures)} of {len(distinct)} cubins failed.", *shown]))
-    return results
+def _gpu_for(kernel: KernelEntry) -> str:
+    return kernel.target.replace("compute_", "sm_")

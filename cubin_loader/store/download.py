@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from cubin_loader.errors import FetchError
 from cubin_loader.settings import log
-from cubin_loader.store.sources import Source, SourceError, TransientError, UnreachableError
+from cubin_loader.store.sources.base import Source, SourceError, TransientError, UnreachableError
 from kernel_manifest.errors import CubinLoaderError, printable
 
 T = TypeVar("T")
@@ -24,6 +24,12 @@ RESTING_SECONDS = 60.0
 _failing: set[str] = set()
 _resting_until: dict[str, float] = {}
 _jitter = random.SystemRandom()  # ranks that share a seed would retry in step
+
+
+class UnservedError(FetchError):
+    """No source gave a file. The text has a line for each, and `errors` what each one raised."""
+
+    errors: Sequence[Exception | None] = ()  # None for a source that was not asked
 
 
 class Deadline:
@@ -42,7 +48,7 @@ class _Try:
     attempts: int = 0
     not_before: float = 0.0
     open: bool = True
-    unreachable: bool = False
+    error: Exception | None = None
 
 
 def download(
@@ -53,10 +59,7 @@ def download(
     deadline: Deadline,
     offline: bool,
 ) -> T:
-    """`accept` turns the bytes into the result, or raises a CubinLoaderError to reject them.
-
-    If no source serves, the FetchError has one line for each.
-    """
+    """`accept` turns the bytes into the result, or raises a CubinLoaderError to reject them."""
     tries = [_begin(source, offline) for source in sources]
     while waiting := [t for t in tries if t.open]:
         turn = min(waiting, key=lambda t: (t.not_before, str(t.source) in _failing))
@@ -80,9 +83,11 @@ def download(
             log.info("%s", printable(f"fetched {turn.source.address(name)}"))
             return result
     for turn in tries:
-        if turn.unreachable:
+        if isinstance(turn.error, UnreachableError):
             _resting_until[str(turn.source)] = time.monotonic() + RESTING_SECONDS
-    raise FetchError("\n".join(_report(turn, name) for turn in tries) or "  there is no source")
+    unserved = UnservedError("\n".join(_report(t, name) for t in tries) or "  there is no source")
+    unserved.errors = [turn.error for turn in tries]
+    raise unserved
 
 
 def _begin(source: Source, offline: bool) -> _Try:
@@ -96,7 +101,7 @@ def _begin(source: Source, offline: bool) -> _Try:
 
 def _note_failure(turn: _Try, error: Exception) -> None:
     turn.answer, turn.attempts = str(error), turn.attempts + 1
-    turn.unreachable = isinstance(error, UnreachableError)
+    turn.error = error
     wrong_bytes = isinstance(error, CubinLoaderError)
     transient = turn.source.remote and (wrong_bytes or isinstance(error, TransientError))
     turn.open = transient and turn.attempts < ATTEMPTS

@@ -1,21 +1,19 @@
-"""Finds packs by name: in the configured sources, this package, pack wheels and imports."""
+"""Finds packs by name: in the configured sources, then in wheels, then among the imports."""
 
-import importlib.util
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from packaging.version import Version
 
-from cubin_loader.errors import FetchError
-from cubin_loader.settings import Settings
+from cubin_loader.settings import Settings, warn_once
 from cubin_loader.store.cache import Cache
-from cubin_loader.store.references import Imported
-from cubin_loader.store.sources import EMBEDDED, Folder, Source, open_source
+from cubin_loader.store.sources import configured_sources
+from cubin_loader.store.sources.base import Source
+from cubin_loader.store.sources.imported import Imported
+from cubin_loader.store.sources.wheels import installed_folders
+from kernel_manifest.errors import CubinLoaderError
 from kernel_manifest.source_layout import MANIFEST_FILE
-
-ENTRY_POINT_GROUP = "cubin_loader.packs"
 
 
 class Listed(NamedTuple):
@@ -24,43 +22,81 @@ class Listed(NamedTuple):
     file: str
     source: Source
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}-{self.version}"
+
 
 def listed_in(source: Source) -> list[Listed]:
     found = filter(None, map(MANIFEST_FILE.fullmatch, sorted(source.names())))
     return [Listed(match["name"], match["version"], match[0], source) for match in found]
 
 
-def configured(settings: Settings) -> list[Listed]:
-    packs = []
-    for text in settings.sources:
-        with suppress(FetchError):  # a damaged bundle must not hide the sources after it
-            packs += listed_in(open_source(text, settings))
-    return packs
-
-
-def installed(settings: Settings) -> Iterator[Listed]:
-    """Lazy, because looking through entry points is slow."""
-    yield from listed_in(Folder(EMBEDDED))
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
-        package = importlib.util.find_spec(entry.module)  # finds it without running it
-        for folder in (package and package.submodule_search_locations) or ():
-            yield from listed_in(Folder(Path(folder)))
-    yield from listed_in(Imported(Cache(settings.cache)))
-
-
 def everything(settings: Settings) -> list[Listed]:
-    return [*configured(settings), *installed(settings)]
+    """In the order of the search, and each once."""
+    return _once(_ranks(settings))
 
 
 def find(name: str, version: str | None, settings: Settings) -> Listed | None:
-    """The configured sources win over all that is installed. Within each, the newest wins."""
-    for packs in (configured(settings), installed(settings)):
+    """The first rank that has the pack wins. Within it, the newest version does."""
+    return _find(name, version, _ranks(settings))
+
+
+class Hidden(NamedTuple):
+    """A pack that `asked` would open, if `winner` did not come first."""
+
+    asked: str
+    winner: Listed
+    pack: Listed
+
+    def __str__(self) -> str:
+        return (
+            f"the name {self.asked} opens {self.winner.label} in {self.winner.source}, "
+            f"which hides {self.pack.label} in {self.pack.source}"
+        )
+
+
+def hidden(settings: Settings) -> list[Hidden]:
+    """Each pack that loses its NAME-VERSION, or else its bare name, to another."""
+    ranks, found = [list(packs) for packs in _ranks(settings)], []
+    for pack in _once(ranks):
+        for asked, version in ((pack.label, pack.version), (pack.name, None)):
+            winner = _find(pack.name, version, ranks)
+            if winner and _identity(winner) != _identity(pack):
+                found.append(Hidden(asked, winner, pack))
+                break
+    return found
+
+
+def _find(name: str, version: str | None, ranks: Iterable[Iterable[Listed]]) -> Listed | None:
+    for packs in ranks:
         fitting = (pack for pack in packs if pack.name == name and version in (None, pack.version))
         if found := next(fitting, None) if version else max(fitting, key=_age, default=None):
             return found
     return None
+
+
+def _once(ranks: Iterable[Iterable[Listed]]) -> list[Listed]:
+    return list({_identity(pack): pack for pack in chain.from_iterable(ranks)}.values())
+
+
+def _identity(pack: Listed) -> tuple[str, str]:
+    return pack.label, str(pack.source)
+
+
+def _ranks(settings: Settings) -> Iterator[Iterator[Listed]]:
+    """Imports come last, because whoever shares the cache can add one."""
+    yield _packs_in(configured_sources(settings))
+    yield _packs_in(installed_folders())
+    yield _packs_in([Imported(Cache(settings.cache))])
+
+
+def _packs_in(sources: Iterable[Source]) -> Iterator[Listed]:
+    for source in sources:
+        try:
+            yield from listed_in(source)
+        except CubinLoaderError as error:  # a damaged bundle must not hide the sources after it
+            warn_once(f"the packs in {source} are left out: {error}")
 
 
 def _age(pack: Listed) -> Version:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from cubin_loader.files import write_atomically
+from cubin_loader.files import write_through
 from kernel_manifest import documents
 from kernel_manifest.schema import Line, PackName, PackVersion, Record, Sha256
 
@@ -28,4 +28,4 @@ def read_pins(path: Path) -> dict[str, Pin]:
 
 def add_pins(path: Path, pins: Mapping[str, Pin]) -> None:
     packs = (read_pins(path) if path.exists() else {}) | dict(pins)
-    write_atomically(path, documents.encode(LockFile(1, dict(sorted(packs.items())))))
+    write_through(path, documents.encode(LockFile(1, dict(sorted(packs.items())))))

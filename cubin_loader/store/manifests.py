@@ -2,24 +2,21 @@
 
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from cubin_loader.errors import FetchError, TrustError
-from cubin_loader.settings import Settings
+from cubin_loader.settings import Settings, warn_once
 from cubin_loader.store import installed, lockfile, references, signing
 from cubin_loader.store.cache import Cache, CorruptError
-from cubin_loader.store.cubins import unwritable, warn_once
 from cubin_loader.store.download import Deadline, download
-from cubin_loader.store.sources import (
-    EMBEDDED,
-    Archive,
-    Folder,
-    Source,
-    open_source,
-    split_location,
-)
+from cubin_loader.store.sources import configured_sources, open_source, split_location
+from cubin_loader.store.sources.archive import Archive
+from cubin_loader.store.sources.base import Source, distinct
+from cubin_loader.store.sources.folder import Folder
+from cubin_loader.store.sources.wheels import EMBEDDED
 from kernel_manifest import limits
 from kernel_manifest import source_layout as layout
 from kernel_manifest.errors import ManifestError
@@ -68,13 +65,28 @@ def open_manifest(location: str, settings: Settings, *, refresh: bool = False) -
     request = _request(location, pins, settings)
     reader = _Reader(request, settings)
     opened = reader.remote(refresh) if request.places[0].remote else reader.fetch()
-    name = opened.manifest.name
-    if settings.lock and (name not in pins or pins[name].sha256 != layout.digest(opened.data)):
-        raise TrustError(
-            f"{request.address} is not the {name} pack that {settings.lock} pins. To pin this one, "
-            f"run: cubin-loader lock {shlex.quote(request.location)}"
-        )
+    pin = pins.get(opened.manifest.name)
+    if settings.lock and not (pin and pin.sha256 == layout.digest(opened.data)):
+        raise _unpinned(opened, pin, settings.lock)
     return opened
+
+
+def is_cached(opened: Opened, settings: Settings) -> bool:
+    """Whether this remote manifest would open again with no request."""
+    again = _Reader(opened.request, settings).recall()
+    return again is not None and again.data == opened.data
+
+
+def _unpinned(opened: Opened, pin: lockfile.Pin | None, lock: Path) -> TrustError:
+    manifest, request = opened.manifest, opened.request
+    pinned = f"no {manifest.name} pack"
+    if pin:
+        same_version = pin.version == manifest.version
+        pinned = f"{manifest.name}-{pin.version}{' with other contents' * same_version}"
+    return TrustError(
+        f"{request.address} is refused: {lock} pins {pinned}. To pin this one, "
+        f"run: cubin-loader lock {shlex.quote(request.location)} --file {shlex.quote(str(lock))}"
+    )
 
 
 def _request(location: str, pins: dict[str, lockfile.Pin], settings: Settings) -> Request:
@@ -100,15 +112,15 @@ def _by_name(
 ) -> Request:
     version = pin.version if pin else version
     if found := installed.find(name, version, settings):
-        return Request([found.source], found.file, sha256, f"{name}-{found.version}")
+        return Request([found.source], found.file, sha256, found.label)
     if pin and pin.url:
         source, file = split_location(pin.url, settings)
         return Request([source], file, sha256 or pin.sha256)
-    mirrors = [s for text in settings.sources if (s := open_source(text, settings)).remote]
+    mirrors = [source for source in configured_sources(settings) if source.remote]
     if version and mirrors:
         label, pinned = f"{name}-{version}", pin.sha256 if pin else None
         return Request(mirrors, layout.manifest_file(label), sha256 or pinned, label)
-    known = {f"{p.name}-{p.version}" for p in installed.everything(settings)}
+    known = {pack.label for pack in installed.everything(settings)}
     raise FetchError(
         f"no pack named {name}{f'-{version}' if version else ''} is installed; there are: "
         f"{', '.join(sorted(known))}. Give a manifest's URL or path (such as ./{name}), "
@@ -146,38 +158,43 @@ class _Reader:
 
     def remote(self, refresh: bool) -> Opened:
         refresh = refresh and not self._settings.offline and not self._request.sha256
-        if not refresh and (opened := self._recall()):
+        if not refresh and (opened := self.recall()):
             return opened
         key = self._request.address
         with self._cache.lock(layout.digest(key.encode()), self._deadline.left() / 2):
-            if not refresh and (opened := self._recall()):
+            if not refresh and (opened := self.recall()):
                 return opened
             opened = self.fetch()
             try:
-                references.remember(self._cache, key, opened.data, opened.signature)
+                # A read that no signature vouched for must not displace one that has a signature.
+                displace = opened.signature is not None
+                references.remember(
+                    self._cache, key, opened.data, opened.signature, displace_signed=displace
+                )
             except OSError as error:
-                warn_once(f"{unwritable(self._cache, error)}. Until then, each start fetches anew")
+                warn_once(f"{self._cache.unwritable(error)}. Until then, each start fetches anew")
         return opened
 
-    def _recall(self) -> Opened | None:
-        reference = references.recall(self._cache, self._request.address)
-        if self._needs_signature and not reference:  # a signature vouches for an imported copy too
-            reference = references.recall(self._cache, self._request.file)
-        sha256 = self._request.sha256 or (reference.sha256 if reference else None)
-        with suppress(CorruptError, TrustError, ManifestError):
-            if sha256 and (data := self._cache.read("manifests", sha256)):
-                if not self._needs_signature:
-                    return Opened(self._parse(data), data, None, self._request)
-                if reference and reference.signature:
-                    return self._signed(self._parse(data), data, reference.signature)
+    def recall(self) -> Opened | None:
+        request, cache = self._request, self._cache
+        # A signature vouches for an imported copy too.
+        for key in (request.address, request.file)[: 1 + self._needs_signature]:
+            with suppress(CorruptError, OSError, TrustError, ManifestError):
+                pinned = request.sha256 and not self._needs_signature
+                reference = None if pinned else references.recall(cache, key)
+                sha256 = request.sha256 or (reference.sha256 if reference else None)
+                if sha256 and (data := cache.read("manifests", sha256)):
+                    if not self._needs_signature:
+                        return Opened(self._parse(data), data, None, request)
+                    if reference and reference.signature:
+                        return self._signed(self._parse(data), data, reference.signature)
         return None
 
     def fetch(self) -> Opened:
         request, settings = self._request, self._settings
         places = list(request.places)
         if request.sha256 and places[0].remote:  # any mirror will do, since the hash vouches for it
-            mirrors = [open_source(text, settings) for text in settings.sources]
-            places = list({str(place): place for place in (*mirrors, *places)}.values())
+            places = distinct((*configured_sources(settings), *places))
         data = self._download(request.file, limits.DOCUMENT_BYTES, places)
         manifest = self._parse(data)
         if not self._needs_signature:
@@ -194,7 +211,7 @@ class _Reader:
         mismatches = []
 
         def accept(data: bytes) -> bytes:
-            _not_a_page(data)
+            not_a_page(data)
             if expected and expected != (actual := layout.digest(data)):
                 mismatches.append(actual)
                 raise TrustError(f"its hash is {actual}, and {expected} was asked for")
@@ -225,25 +242,7 @@ class _Reader:
         return Opened(manifest, data, signature, request)
 
 
-def sidecars(
-    opened: Opened, settings: Settings, expected: Collection[str] = ()
-) -> dict[str, bytes]:
-    """The signature and qualified record beside the manifest. Those `expected` must exist."""
-    label, found = opened.manifest.label, {}
-    signature = layout.signature_file(layout.manifest_file(label))
-    for file in (signature, layout.qualified_file(label)):
-        places, deadline = opened.request.places, Deadline(settings.timeout)
-        try:
-            found[file] = download(
-                file, limits.DOCUMENT_BYTES, _not_a_page, places, deadline, settings.offline
-            )
-        except FetchError as answers:
-            if file in expected:
-                raise FetchError(f"no source gave {file}:\n{answers}") from None
-    return found | ({signature: opened.signature} if opened.signature else {})
-
-
-def _not_a_page(data: bytes) -> bytes:
+def not_a_page(data: bytes) -> bytes:
     if data.lstrip().startswith(b"<"):
         raise FetchError(layout.WEB_PAGE)
     return data

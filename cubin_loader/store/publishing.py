@@ -1,25 +1,22 @@
-"""Adds a pack to a folder or bucket, or writes it as a data-only wheel."""
+"""Adds a pack, or rules that revoke its kernels, to a folder, bucket, Hub or registry."""
 
-import base64
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cubin_loader.errors import FetchError
-from cubin_loader.files import write_atomically
 from cubin_loader.settings import Settings
-from cubin_loader.store import signing
-from cubin_loader.store.buckets import Bucket
-from cubin_loader.store.bundles import zip_of
-from cubin_loader.store.cubins import Cubins, Progress, for_each_cubin
-from cubin_loader.store.installed import ENTRY_POINT_GROUP
-from cubin_loader.store.manifests import Opened, sidecars
-from cubin_loader.store.sources import Folder, MissingError, SourceError, open_source
+from cubin_loader.store import revocations, sidecars, signing
+from cubin_loader.store.cubins import Cubins
+from cubin_loader.store.manifests import Opened
+from cubin_loader.store.parallel import Progress, for_each_cubin
+from cubin_loader.store.sources.base import DeniedError, MissingError, Source, SourceError, Target
+from cubin_loader.store.sources.wheels import Installed
 from kernel_manifest import limits
 from kernel_manifest import source_layout as layout
 from kernel_manifest.errors import ManifestError
-from kernel_manifest.schema import KernelEntry, Manifest
+from kernel_manifest.schema import KernelEntry, QuirkRule
 from kernel_manifest.validation import validate
 
 
@@ -27,103 +24,142 @@ from kernel_manifest.validation import validate
 class Release:
     """A pack that has been held against its cubins, with all its files."""
 
-    manifest: Manifest
-    data: bytes
+    opened: Opened
     blobs: Mapping[str, bytes]  # by the cubin's hash
-    sidecars: Mapping[str, bytes]  # by file name
-
-    @property
-    def file(self) -> str:
-        return layout.manifest_file(self.manifest.label)
+    beside: sidecars.Sidecars
 
 
-def prepare(opened: Opened, private_keys: Sequence[Path], settings: Settings) -> Release:
+def checked_blobs(opened: Opened, settings: Settings) -> dict[str, bytes]:
     """Reads only what lies beside the manifest, so that a cache cannot hide a missing blob."""
-    cubins = Cubins(opened.request.location, opened.home, replace(settings, sources=()))
+    cubins = Cubins(opened, replace(settings, sources=()))
     blobs: dict[str, bytes] = {}
 
     def blob_of(kernel: KernelEntry) -> bytes:
-        return blobs.setdefault(kernel.sha256, cubins.blob(kernel))
+        if kernel.sha256 not in blobs:
+            blobs[kernel.sha256] = cubins.blob(kernel)
+        return blobs[kernel.sha256]
 
     if problems := validate(opened.manifest, blob_of):
         raise ManifestError.listing(opened.request.address, problems)
-    extras = sidecars(opened, settings)
+    return blobs
+
+
+def prepare(
+    opened: Opened,
+    private_keys: Sequence[Path],
+    settings: Settings,
+    *,
+    allow_unsigned: bool = False,
+) -> Release:
+    blobs = checked_blobs(opened, settings)
+    beside = sidecars.gather(opened, replace(settings, sources=()), allow_unsigned=allow_unsigned)
     if private_keys:
-        file = layout.signature_file(layout.manifest_file(opened.manifest.label))
-        extras[file] = signing.sign(opened.data, private_keys)
-    return Release(opened.manifest, opened.data, blobs, extras)
+        signatures = [beside.signature, signing.sign(opened.data, private_keys)]
+        beside = beside._replace(signature=signing.merge(signatures))
+    return Release(opened, blobs, beside)
 
 
-def publish(release: Release, to: str, settings: Settings, progress: Progress | None = None) -> str:
+def publish(
+    release: Release, to: Source, settings: Settings, progress: Progress | None = None
+) -> str:
     """Writes the manifest last, so whoever finds it finds the rest. Returns its address."""
-    target = open_source(to, settings)
-    if not isinstance(target, Folder | Bucket):
-        raise FetchError(
-            f"cannot publish to {target}: give a folder, or a bucket such as s3://name"
+    opened, beside = release.opened, release.beside
+    label = opened.manifest.label
+    file = layout.manifest_file(label)
+
+    def unchanged(old: bytes | None) -> bytes:
+        if old not in (None, opened.data):
+            raise conflict(to.address(file))
+        return opened.data
+
+    def with_signatures(old: bytes | None) -> bytes | None:
+        return signing.merge([old, beside.signature], to.address(layout.signature_file(file)))
+
+    def newer_revocations(old: bytes | None) -> bytes | None:
+        return revocations.newest([old, beside.revocations], opened, settings)
+
+    with _changing(to, label, "Publish", settings) as place:
+        unchanged(place.read(file))
+        for_each_cubin(
+            opened.manifest.kernels,
+            lambda k: place.target.write(layout.blob_file(k.sha256), release.blobs[k.sha256]),
+            progress,
         )
-    if target.remote and settings.offline:
+        unchanged(place.read(file))  # a rival may have come while the blobs went up
+        if beside.signature:
+            place.update(layout.signature_file(file), with_signatures)
+        if beside.revocations:
+            place.update(layout.revocations_file(label), newer_revocations)
+        if beside.qualified:
+            place.target.write(layout.qualified_file(label), beside.qualified)
+        place.update(file, unchanged)
+    return to.address(file)
+
+
+def revoke(
+    opened: Opened,
+    rules: Sequence[QuirkRule],
+    lifted: Sequence[str],
+    private_keys: Sequence[Path],
+    settings: Settings,
+) -> tuple[QuirkRule, ...]:
+    """Changes the revocations beside a published manifest. Returns all that are then in force."""
+    label = opened.manifest.label
+
+    def amended(old: bytes | None) -> bytes:
+        return revocations.amend(old, opened, rules, lifted, private_keys, settings)
+
+    if isinstance(opened.home, Installed):
         raise FetchError(
-            f"cannot publish to {target}: offline mode is on; unset CUBIN_LOADER_OFFLINE"
+            f"this {label} is an installed copy; give the address where it is published"
         )
-
-    def is_published() -> bool:
-        try:
-            published = target.read(release.file, limits.DOCUMENT_BYTES, settings.timeout)
-        except MissingError:
-            return False
-        if published != release.data:
-            raise _conflict(target.address(release.file))
-        return True
-
-    def write_blob(kernel: KernelEntry) -> None:
-        target.write(layout.blob_file(kernel.sha256), release.blobs[kernel.sha256])
-
-    try:
-        is_published()
-        for_each_cubin(release.manifest.kernels, write_blob, progress)
-        published = is_published()
-        for name, data in release.sidecars.items():
-            target.write(name, data)
-        if not published:
-            target.write(release.file, release.data, replace=False)
-    except FileExistsError:  # another publisher came first
-        is_published()
-    except SourceError as error:
-        raise FetchError(f"cannot publish to {target}: {error}") from None
-    return target.address(release.file)
+    with _changing(opened.home, label, "Revoke kernels of", settings) as place:
+        if place.read(layout.manifest_file(label)) != opened.data:
+            raise FetchError(f"{opened.home} does not hold this {label}; publish it there first")
+        data = place.update(layout.revocations_file(label), amended)
+    return revocations.parse(data or b"").quirks
 
 
-def write_wheel(release: Release, folder: Path) -> Path:
-    """The wheel holds no code. Its entry point only names the folder that is the source."""
-    manifest = release.manifest
-    package = f"cubin_pack_{manifest.name.replace('-', '_')}"
-    info = f"{package}-{manifest.version}.dist-info"
-    pack = {layout.blob_file(sha256): blob for sha256, blob in sorted(release.blobs.items())}
-    pack |= {**release.sidecars, release.file: release.data}
-    files = {f"{package}/{name}": data for name, data in pack.items()}
-    texts = {
-        "METADATA": f"Metadata-Version: 2.1\nName: {package.replace('_', '-')}\n"
-        f"Version: {manifest.version}\nSummary: The {manifest.name} pack for cubin-loader\n",
-        "WHEEL": "Wheel-Version: 1.0\nGenerator: cubin-loader\nRoot-Is-Purelib: true\n"
-        "Tag: py3-none-any\n",
-        "entry_points.txt": f"[{ENTRY_POINT_GROUP}]\n{manifest.name} = {package}\n",
-    }
-    files |= {f"{info}/{name}": text.encode() for name, text in texts.items()}
-    record = [f"{name},sha256={_wheel_hash(data)},{len(data)}\n" for name, data in files.items()]
-    files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    path, wheel = folder / f"{package}-{manifest.version}-py3-none-any.whl", zip_of(files)
-    if path.exists() and path.read_bytes() != wheel:
-        raise _conflict(str(path))
-    write_atomically(path, wheel)
-    return path
-
-
-def _wheel_hash(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-
-
-def _conflict(address: str) -> FetchError:
+def conflict(address: str) -> FetchError:
     return FetchError(
         f"{address} is already published with other contents, and a published version never "
         "changes. Raise the version in pack.toml and build again"
     )
+
+
+@dataclass(frozen=True)
+class _Place:
+    target: Target
+    seconds: float
+
+    def read(self, name: str) -> bytes | None:
+        """A refusal counts as no file, which is safe since `update` then only creates."""
+        try:
+            return self.target.read(name, limits.DOCUMENT_BYTES, self.seconds)
+        except (MissingError, DeniedError):
+            return None
+
+    def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        for _ in range(2):
+            old = self.read(name)
+            try:
+                if (new := change(old)) and new != old:
+                    self.target.write(name, new, replace=old is not None)
+            except FileExistsError:  # another publisher came first
+                continue
+            return new
+        raise SourceError(f"{name} is there, and cannot be read; get the right to read it")
+
+
+@contextmanager
+def _changing(to: Source, label: str, verb: str, settings: Settings) -> Iterator[_Place]:
+    try:
+        if not isinstance(to, Target):
+            raise SourceError("give a folder, or an address with s3://, hf:// or oci://")
+        if to.remote and settings.offline:
+            raise SourceError("offline mode is on; unset CUBIN_LOADER_OFFLINE")
+        target = to.about(label)
+        with target.transaction(f"{verb} {label}", settings.timeout):
+            yield _Place(target, settings.timeout)
+    except SourceError as error:
+        raise FetchError(f"cannot publish to {to}: {error}") from None

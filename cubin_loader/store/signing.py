@@ -1,7 +1,9 @@
-"""Detached Ed25519 signatures of manifests: `NAME-VERSION.json.sig`."""
+"""Ed25519 signatures, and the file of those of a manifest: `NAME-VERSION.json.sig`."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,25 +26,49 @@ class SignatureFile(Record, frozen=True):
     ed25519: tuple[Line, ...]  # base64; several, so that a key can be replaced
 
 
+def signatures_of(message: bytes, private_keys: Sequence[Path]) -> tuple[str, ...]:
+    signatures = (_load(path, "private").sign(message) for path in private_keys)
+    return tuple(base64.b64encode(signature).decode() for signature in signatures)
+
+
+def is_signed(
+    message: bytes,
+    signatures: Sequence[str],
+    public_keys: Sequence[Path],
+    private_keys: Sequence[Path] = (),
+) -> bool:
+    """Whether any of these keys made any of the signatures."""
+    keys = [_load(path, "public") for path in public_keys]
+    for key in keys + [_load(path, "private").public_key() for path in private_keys]:
+        from cryptography.exceptions import InvalidSignature
+
+        for text in signatures:
+            with suppress(InvalidSignature, ValueError):
+                key.verify(base64.b64decode(text), message)
+                return True
+    return False
+
+
 def sign(manifest: bytes, private_keys: Sequence[Path]) -> bytes:
-    signatures = (_load(path, "private").sign(_PURPOSE + manifest) for path in private_keys)
-    return documents.encode(
-        SignatureFile(1, tuple(base64.b64encode(signature).decode() for signature in signatures))
-    )
+    return documents.encode(SignatureFile(1, signatures_of(_PURPOSE + manifest, private_keys)))
+
+
+def read_signatures(file: bytes, origin: str) -> tuple[str, ...]:
+    return documents.decode_json(file, SignatureFile, origin).ed25519
+
+
+def merge(files: Iterable[bytes | None], origin: str = "a signature file") -> bytes | None:
+    """One file with every signature in these. It is one of them, if one has them all."""
+    held = {file: read_signatures(file, origin) for file in files if file}
+    every = tuple(dict.fromkeys(chain.from_iterable(held.values())))
+    whole = next((file for file, own in held.items() if set(own) == set(every)), None)
+    return whole or (documents.encode(SignatureFile(1, every)) if every else None)
 
 
 def verify(manifest: bytes, signature: bytes, public_keys: Sequence[Path], origin: str) -> None:
-    keys = [_load(path, "public") for path in public_keys]
-    from cryptography.exceptions import InvalidSignature
-
-    file = documents.decode_json(signature, SignatureFile, f"the signature of {origin}")
-    for key in keys:
-        for text in file.ed25519:
-            try:
-                key.verify(base64.b64decode(text), _PURPOSE + manifest)
-                return
-            except (InvalidSignature, ValueError):
-                continue
+    signatures = read_signatures(signature, f"the signature of {origin}")
+    if is_signed(_PURPOSE + manifest, signatures, public_keys):
+        return
     raise TrustError(
         f"{origin} is refused: none of the trusted keys ({', '.join(map(str, public_keys))}) "
         "signed it. It was changed after signing, or CUBIN_LOADER_KEYS lacks its publisher's key"

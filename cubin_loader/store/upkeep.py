@@ -2,21 +2,25 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from cubin_loader.errors import FetchError
 from cubin_loader.settings import Settings
-from cubin_loader.store import installed, references
+from cubin_loader.store import installed, references, revocations, sidecars
 from cubin_loader.store.cache import Cache, CorruptError, Kind
 from cubin_loader.store.cubins import Cubins
-from cubin_loader.store.manifests import open_manifest
+from cubin_loader.store.manifests import Opened, open_manifest
 from kernel_manifest.errors import CubinLoaderError
 from kernel_manifest.schema import KernelEntry
+from kernel_manifest.source_layout import digest
 
 HASHED: tuple[Kind, ...] = ("cubins", "manifests")
+CORRUPT = "corrupt"
+_KINDS: tuple[Kind, ...] = (*HASHED, "references", "revocations")
 _ABANDONED_SECONDS = 3600  # no writer holds a partial file this long
 
 
@@ -50,52 +54,103 @@ def prune(cache: Cache, older_than: float = math.inf, max_bytes: float = math.in
     for entry in removed:
         entry.path.unlink(missing_ok=True)
     for path in cache.entries("references"):
-        reference = references.read_reference(path)
+        reference = references.read_slot(cache, path.stem)
         if reference and not cache.path("manifests", reference.sha256).exists():
             path.unlink(missing_ok=True)
     return removed
 
 
-def corrupt_files(cache: Cache) -> list[Path]:
-    corrupt = [p for p in cache.entries("references") if not references.read_reference(p)]
-    for kind in HASHED:
-        for path in cache.entries(kind):
+class Damage(NamedTuple):
+    kind: Kind
+    path: Path
+    fault: str  # CORRUPT, or why it cannot be read
+
+
+def examine(cache: Cache) -> tuple[int, list[Damage]]:
+    """How many files there are, and those that are not known to be sound."""
+    try:
+        files = [(kind, path) for kind in _KINDS for path in cache.entries(kind)]
+    except OSError as error:
+        raise FetchError(cache.unreadable(error)) from None
+    faults = ((kind, path, _fault(cache, kind, path.stem)) for kind, path in files)
+    return len(files), [Damage(kind, path, fault) for kind, path, fault in faults if fault]
+
+
+def _fault(cache: Cache, kind: Kind, key: str) -> str | None:
+    try:
+        if kind in HASHED:
+            cache.read(kind, key, touch=False)
+        elif (data := cache.load(kind, key)) is not None:
+            is_reference = kind == "references"
+            if not (
+                references.read_slot(cache, key)
+                if is_reference
+                else revocations.is_sound(data, key)
+            ):
+                return CORRUPT
+    except CorruptError:
+        return CORRUPT
+    except OSError as error:
+        return f"unreadable ({error.strerror})"
+    return None
+
+
+class Repair(NamedTuple):
+    left: dict[Path, str]  # with what to do about each
+    removed: list[Path]
+
+
+def repair(damaged: Collection[Damage], settings: Settings) -> Repair:
+    """Fetches each file again. A corrupt one that surely no known pack has is removed."""
+    cache, outcome = Cache(settings.cache), Repair({}, [])
+    packs, closed = _known_packs(settings)  # opening a pack mends its manifest
+    by_manifest = {digest(opened.data): opened for opened in packs}
+    wanted = {damage.path.stem for damage in damaged}
+    owners: dict[str, list[tuple[Opened, KernelEntry]]] = {}
+    for opened in packs:
+        for sha256, kernel in {k.sha256: k for k in opened.manifest.kernels}.items():
+            if sha256 in wanted:
+                owners.setdefault(sha256, []).append((opened, kernel))
+    for kind, path, _ in damaged:
+        key, causes = path.stem, []
+        for opened, kernel in owners.get(key, ()) if kind == "cubins" else ():
             try:
-                cache.read(kind, path.stem, touch=False)
-            except CorruptError:
-                corrupt.append(path)
-    return corrupt
-
-
-def repair(corrupt: list[Path], settings: Settings) -> dict[Path, str | None]:
-    """Fetches each file again, or removes it if no known pack has it. Gives what went wrong."""
-    wanted = {path.stem for path in corrupt}
-    owners = {k.sha256: (k, cubins) for k, cubins in _known_kernels(settings) if k.sha256 in wanted}
-    needed = {
-        reference.sha256: reference.key
-        for reference in references.references(Cache(settings.cache))
-    }
-    faults: dict[Path, str | None] = dict.fromkeys(corrupt)
-    still_corrupt = set(corrupt_files(Cache(settings.cache)))  # opening a pack mends its manifest
-    for path in still_corrupt.intersection(corrupt):
+                Cubins(opened, settings).get(kernel, must_cache=True)
+            except FetchError as error:
+                causes.append(str(error))
         try:
-            if path.stem in owners:
-                kernel, cubins = owners[path.stem]
-                cubins.get(kernel, must_cache=True)
-            elif path.stem in needed:
-                faults[path] = f"fetch or import {needed[path.stem]} again"
+            if kind == "manifests" and key in by_manifest and _fault(cache, kind, key):
+                cache.write(kind, key, by_manifest[key].data)
+            elif kind == "revocations" and key in by_manifest:
+                causes.append("fetch or import its pack again, with its publisher's key")
+                sidecars.update_revocations(by_manifest[key], settings)
+            if not (fault := _fault(cache, kind, key)):
+                continue
+            if fault != CORRUPT:
+                causes.append(f"{fault}; mend its rights, or remove it")
+            if causes := causes or (closed if kind != "references" else []):
+                outcome.left[path] = causes[0]
             else:
                 path.unlink(missing_ok=True)
-        except (FetchError, OSError) as error:
-            faults[path] = str(error)
-    return faults
+                outcome.removed.append(path)
+        except (CubinLoaderError, OSError) as error:
+            outcome.left[path] = str(error)
+    return outcome
 
 
-def _known_kernels(settings: Settings) -> Iterator[tuple[KernelEntry, Cubins]]:
-    remote = (r for r in references.references(Cache(settings.cache)) if "://" in r.key)
-    locations = [f"{pack.name}-{pack.version}" for pack in installed.everything(settings)]
-    for location in (*locations, *(f"{r.key}#sha256={r.sha256}" for r in remote)):
-        with suppress(CubinLoaderError):
-            opened = open_manifest(location, settings)
-            cubins = Cubins(location, opened.home, settings)
-            yield from ((kernel, cubins) for kernel in opened.manifest.kernels)
+def _known_packs(settings: Settings) -> tuple[list[Opened], list[str]]:
+    """Those that open, and why each of the others does not."""
+    settings = replace(settings, lock=None)  # it limits what may run, and nothing is run
+    packs, closed = [], []
+    locations = [pack.label for pack in installed.everything(settings)]
+    try:
+        known = references.references(Cache(settings.cache))
+        locations += [f"{r.key}#sha256={r.sha256}" for r in known if "://" in r.key]
+    except OSError as error:
+        closed.append(Cache(settings.cache).unreadable(error))
+    for location in dict.fromkeys(locations):
+        try:
+            packs.append(open_manifest(location, replace(settings, trust="any")))
+        except CubinLoaderError as error:
+            closed.append(f"it may be of {location}, which does not open: {error}")
+    return packs, closed

@@ -156,6 +156,8 @@ def test_verify_finds_and_repairs(toy, serve, cache, run):
 
 def test_pruning_takes_the_oldest_and_only_its_own(toy, cache, run):
     run("fetch", toy.path, "--all")
+    with Cache(cache).updating():
+        pass
     foreign = [cache / name for name in ("notes", "v1/cubins/mine.cubin", "v1/partial/mine.part")]
     for path in foreign:
         path.write_text("mine")

@@ -82,14 +82,12 @@ def test_an_incomplete_pack_is_not_published(example_copy, run, tmp_path):
     assert not (tmp_path / "site").exists()
 
 
-def test_a_wheel_is_found_by_name_and_loses_to_a_setting(example_copy, run, tmp_path, monkeypatch):
+def test_a_wheel_is_found_by_name(example_copy, run, tmp_path, monkeypatch):
     rename_pack(example_copy, name="my-pack")
     wheel = run("publish", example_copy, "--wheel", tmp_path / "dist").out.strip()
     install = ["pip", "install", "--quiet", "--no-index", "--target", tmp_path / "site", wheel]
     subprocess.run([sys.executable, "-m", *install], check=True)
     monkeypatch.syspath_prepend(tmp_path / "site")
-    with pytest.raises(FetchError, match="elsewhere"):
-        open_pack("my-pack", sources=tmp_path / "elsewhere").preload(device=H100)
     assert len(open_pack("my-pack").preload(device=H100)) == 5
 
 

@@ -1,88 +1,86 @@
-"""HTTP and HTTPS sources. No message here quotes requests, whose own can hold credentials."""
+"""HTTP for the sources that speak it. No message quotes requests, whose own can hold secrets."""
 
 import email.utils
 import os
 import ssl
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC
 from http import HTTPStatus
-from urllib.parse import SplitResult, quote, urlsplit, urlunsplit
+from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
 
-from cubin_loader.store.sources import (
+from cubin_loader.store.sources.base import (
+    DeniedError,
     MissingError,
-    Remote,
     SourceError,
+    TooLargeError,
     TransientError,
     UnreachableError,
-    parse_url,
-    too_large,
 )
 
 _CONNECT_SECONDS = 5.0
 _CHUNK = 1 << 18
+_ACCEPTED = (201, 202)
 _TRANSIENT = (408, 425, 429)
 
+
+class Session(requests.Session):
+    """Bounds every request by `seconds`, and puts credentials that were given before .netrc's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds = _CONNECT_SECONDS
+        self.headers.update({"User-Agent": "cubin-loader", "Accept-Encoding": "identity"})
+        self.hooks["response"].append(_skip_redirect_body)
+
+    def request(self, *arguments: Any, **options: Any) -> requests.Response:
+        # requests reads only the first of these variables by itself.
+        trusted = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
+        options |= {"timeout": (min(_CONNECT_SECONDS, self.seconds), self.seconds)}
+        options |= {"verify": trusted}
+        if "Authorization" in (options.get("headers") or {}):
+            options["auth"] = lambda request: request  # with none, requests would read .netrc
+        return super().request(*arguments, **options)
+
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        """After a redirect, requests drops the header if the host changes, and reads .netrc."""
+        if "Authorization" not in prepared_request.headers or self.should_strip_auth(
+            response.request.url, prepared_request.url
+        ):
+            super().rebuild_auth(prepared_request, response)
+
+
 # Idle sessions, each with its kept-alive connections. A forked child must not share the sockets.
-_sessions: list[requests.Session] = []
+_sessions: list[Session] = []
 os.register_at_fork(after_in_child=_sessions.clear)
 
 
 @contextmanager
-def _session() -> Iterator[requests.Session]:
+def session(seconds: float) -> Iterator[Session]:
+    """A session for this thread alone. Its failures come out as a `SourceError`."""
     try:
-        session = _sessions.pop()
+        borrowed = _sessions.pop()
     except IndexError:
-        session = requests.Session()
+        borrowed = Session()
+    borrowed.seconds = seconds
     try:
-        yield session
+        yield borrowed
+    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+        raise _explain(error) from None
     finally:
-        session.cookies.clear()
-        _sessions.append(session)
+        borrowed.cookies.clear()
+        _sessions.append(borrowed)
 
 
-def _origin(url: SplitResult) -> tuple[str, str | None, int]:
-    return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
-
-
-class Web(Remote):
-    def __init__(self, url: SplitResult, tokens: Mapping[str, str]) -> None:
-        super().__init__(url)
-        hosts = {parse_url(host) or parse_url(f"https://{host}"): t for host, t in tokens.items()}
-        self._token = next((t for h, t in hosts.items() if h and _origin(h) == _origin(url)), None)
-
-    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        # requests drops this header when a redirect leaves the host.
-        request.headers["Authorization"] = f"Bearer {self._token}"
-        return request
-
-    def read(self, name: str, limit: int, seconds: float) -> bytes:
-        end = time.monotonic() + seconds
-        try:
-            with (
-                _session() as session,
-                session.get(
-                    urlunsplit(self.url._replace(path=f"{self.url.path}/{quote(name)}")),
-                    auth=self._authorize if self._token else None,
-                    headers={"User-Agent": "cubin-loader", "Accept-Encoding": "identity"},
-                    hooks={"response": _skip_redirect_body},
-                    stream=True,
-                    timeout=(min(_CONNECT_SECONDS, seconds), seconds),
-                    verify=_authorities(),
-                ) as response,
-            ):
-                _check_status(response)
-                return _body(response, limit, end)
-        except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-            raise _explain(error) from None
-
-
-def _authorities() -> str | bool:
-    """requests reads only the first of these by itself."""
-    return os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
+def basic_login(url: str) -> tuple[str, str] | None:
+    """The user and password in an address."""
+    login = requests.utils.get_auth_from_url(url)
+    return login if any(login) else None
 
 
 def _skip_redirect_body(response: requests.Response, **_: object) -> None:
@@ -91,9 +89,10 @@ def _skip_redirect_body(response: requests.Response, **_: object) -> None:
         response.raw.close()
 
 
-def _check_status(response: requests.Response) -> None:
+def check_status(response: requests.Response, login: str) -> None:
+    """`login` says how to give this kind of source its credentials."""
     status = response.status_code
-    if status == HTTPStatus.OK:
+    if status == HTTPStatus.OK or (response.request.method != "GET" and status in _ACCEPTED):
         return
     answer = f"HTTP {status} {next((s.phrase for s in HTTPStatus if s == status), '')}".strip()
     if response.history:
@@ -101,7 +100,7 @@ def _check_status(response: requests.Response) -> None:
     if status in (404, 410):
         raise MissingError(answer)
     if status in (401, 403):
-        raise SourceError(f"{answer}; if it needs a token, set CUBIN_LOADER_TOKENS=HOST=TOKEN")
+        raise DeniedError(f"{answer}; {login}")
     if status in _TRANSIENT or status >= 500:
         raise TransientError(answer, _retry_after(response.headers.get("Retry-After", "")))
     raise SourceError(answer)
@@ -111,19 +110,21 @@ def _retry_after(header: str) -> float:
     if header.strip().isdecimal():
         return float(header)
     try:
-        return max(0, email.utils.parsedate_to_datetime(header).timestamp() - time.time())
+        when = email.utils.parsedate_to_datetime(header)
+        # The asctime form names no zone, and means UTC as the others do.
+        return max(0, when.replace(tzinfo=when.tzinfo or UTC).timestamp() - time.time())
     except (ValueError, OverflowError):
         return 0
 
 
-def _body(response: requests.Response, limit: int, end: float) -> bytes:
+def body_of(response: requests.Response, limit: int, end: float) -> bytes:
     body = bytearray()
     while chunk := response.raw.read1(_CHUNK, decode_content=True):
         body += chunk
         if len(body) > limit:
             if body.lstrip().startswith(b"<"):
                 break  # whoever parses it will say that it is a web page
-            raise too_large(limit)
+            raise TooLargeError(limit)
         if time.monotonic() > end:
             raise UnreachableError("too slow")
     return bytes(body)
