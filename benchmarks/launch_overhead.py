@@ -49,7 +49,7 @@ def ways(folder: Path, stream: torch.cuda.Stream) -> dict[str, Callable[[], None
     """Each makes CALLS launches. All but Triton and torch launch the same cubin."""
     a, b, out = torch.randn(3, N, device="cuda")
     pointers = [tensor.data_ptr() for tensor in (a, b, out)]
-    kernel = cubin_loader.open_pack("example").select("add")
+    kernel = (pack := cubin_loader.open_pack("example")).select("add")
     (folder / "add.cubin").write_bytes(cubin := kernel.fetch())
 
     (folder / "loop.c").write_text(BARE_LOOP)
@@ -57,7 +57,8 @@ def ways(folder: Path, stream: torch.cuda.Stream) -> dict[str, Callable[[], None
         ["cc", "-O2", "-shared", "-fPIC", "loop.c", "-o", "loop.so"], cwd=folder, check=True
     )
     loop = ctypes.CDLL(str(folder / "loop.so")).loop
-    _, function = driver.cuModuleGetFunction(driver.cuModuleLoadData(cubin)[1], b"add")
+    symbol = kernel.entry.symbol
+    _, function = driver.cuModuleGetFunction(driver.cuModuleLoadData(cubin)[1], symbol.encode())
     addresses = [ctypes.c_void_p(value) for value in (int(function), stream.cuda_stream, *pointers)]
     launch_kernel = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
 
@@ -69,8 +70,19 @@ def ways(folder: Path, stream: torch.cuda.Stream) -> dict[str, Callable[[], None
         for _ in range(CALLS):
             kernel.launch(a, b, out, N, grid=1)
 
+    inputs = map(cubin_loader.Input, range(3))
+    five = cubin_loader.BoundSequence(*[kernel.bind(*inputs, N, grid=1)] * 5)
+
+    def sequence() -> None:
+        for _ in range(CALLS // 5):
+            five.launch(a, b, out)
+
+    def select() -> None:
+        for _ in range(CALLS):
+            pack.select("saxpy", dtype=torch.float32, n=N)
+
     (device := core.Device()).set_current()
-    core_kernel = core.ObjectCode.from_cubin(cubin).get_kernel("add")
+    core_kernel = core.ObjectCode.from_cubin(cubin).get_kernel(symbol)
     core_stream, config = device.create_stream(stream), core.LaunchConfig(grid=1, block=256)
     count = numpy.int32(N)
 
@@ -78,7 +90,7 @@ def ways(folder: Path, stream: torch.cuda.Stream) -> dict[str, Callable[[], None
         for _ in range(CALLS):
             core.launch(core_stream, config, core_kernel, *pointers, count)
 
-    cupy_kernel = cupy.RawModule(path=str(folder / "add.cubin")).get_function("add")
+    cupy_kernel = cupy.RawModule(path=str(folder / "add.cubin")).get_function(symbol)
     arrays = (*map(cupy.from_dlpack, (a, b, out)), count)
     cupy.cuda.ExternalStream(stream.cuda_stream).use()
 
@@ -113,6 +125,8 @@ def ways(folder: Path, stream: torch.cuda.Stream) -> dict[str, Callable[[], None
     return {
         "bare C loop": bare,
         "cubin-loader, checked": ours,
+        "a fifth of a sequence": sequence,
+        "a repeated select": select,
         "cuda.core, raw pointers": cuda_core,
         "CuPy RawKernel": with_cupy,
         "torch.add(out=)": torch_add_out,

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_MANAGED = 13 };
+enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
 typedef struct {
@@ -28,10 +28,11 @@ typedef struct ExchangeTable {
   int (*current_stream)(int32_t device_type, int32_t device_id, void **out);
 } ExchangeTable;
 
-enum { CU_ATTRIBUTE_CLUSTER = 4, CU_ATTRIBUTE_PROGRAMMATIC_LAUNCH = 6 };
+enum { CU_STREAM_LEGACY = 1, CU_STREAM_PER_THREAD = 2 };
+enum { CU_ATTRIBUTE_COOPERATIVE = 2, CU_ATTRIBUTE_CLUSTER = 4, CU_ATTRIBUTE_PROGRAMMATIC_LAUNCH = 6 };
 enum { CU_MAP_U8 = 0, CU_MAP_U16 = 1, CU_MAP_U32 = 2, CU_MAP_U64 = 4, CU_MAP_I32 = 3,
        CU_MAP_I64 = 5, CU_MAP_F16 = 6, CU_MAP_F32 = 7, CU_MAP_F64 = 8, CU_MAP_BF16 = 9 };
-enum { CU_MAP_MAX_RANK = 5, CU_MAP_MAX_BOX = 256, CU_MAP_L2_256B = 3 };
+enum { CU_MAP_MAX_RANK = 5, CU_MAP_MAX_BOX = 256, CU_MAP_L2_256B = 3, CU_MAP_BYTES = 128 };
 
 typedef struct {
   int32_t id, padding;
@@ -46,8 +47,10 @@ typedef struct {
 } LaunchConfig;
 
 typedef struct {
-  int (*launch)(const LaunchConfig *, void *function, void **parameters, void **extra);
+  int (*launch)(const LaunchConfig *, void *kernel, void **parameters, void **extra);
   int (*get_context)(void **);
+  int (*get_device)(int *);
+  int (*get_stream_context)(void *stream, void **);
   int (*push_context)(void *);
   int (*pop_context)(void **);
   int (*encode_map)(void *map, int type, uint32_t rank, void *base, const uint64_t *extents,

@@ -1,131 +1,127 @@
-/* Checks scalars and structs against the signature, and writes them to the parameter buffer. */
-#include "launcher.h"
+#include "arguments.h"
 
-#include <math.h>
-#include <string.h>
+#include "maps.h"
+#include "scalars.h"
+#include "tensors.h"
 
-int refuse(Call *call, const Field *field, PyObject *exception, const char *format, ...) {
-  va_list values;
-  va_start(values, format);
-  PyErr_Clear();
-  PyObject *cause = PyUnicode_FromFormatV(format, values);
-  va_end(values);
-  if (cause) {
-    PyErr_Format(exception, "%U: parameter '%U' (%U) %U", call->launcher->name, field->path,
-                 field->type, cause);
-    Py_DECREF(cause);
-  }
-  return -1;
+static int pack_bytes(Call *call, const Field *field, PyObject *value, char *to) {
+  Py_buffer given;
+  if (PyObject_GetBuffer(value, &given, PyBUF_SIMPLE)) return wrong_type(call, field, value, "bytes");
+  const Py_ssize_t size = given.len;
+  if (size == field->size) memcpy(to, given.buf, (size_t)size);
+  PyBuffer_Release(&given);
+  if (size == field->size) return 0;
+  return refuse(call, field, PyExc_ValueError, "takes %d bytes, not %zd", field->size, size);
 }
 
-int wrong_type(Call *call, const Field *field, PyObject *value, const char *wanted) {
-  PyErr_Clear();
-  PyObject *actual = PyType_GetName(Py_TYPE(value));
-  if (actual) refuse(call, field, PyExc_TypeError, "takes %s, not %U", wanted, actual);
-  Py_XDECREF(actual);
-  return -1;
+/* Packing can run Python, which could take the item out of its container. */
+static int pack_item(Call *call, const Field *field, PyObject *item, char *to) {
+  const int failed = pack_value(call, field, Py_NewRef(item), to);
+  Py_DECREF(item);
+  return failed;
 }
 
-static int pack_integer(Call *call, const Field *field, PyObject *value, uint64_t *bits) {
-  /* A tensor can pose as a number, but reading it would stall the GPU. */
-  const bool plain = PyLong_CheckExact(value);
-  PyObject *number = plain ? Py_NewRef(value) : exchange_table(value) ? NULL : PyNumber_Index(value);
-  if (!number) return wrong_type(call, field, value, "an integer");
-  const int width = field->code == DL_BOOL ? 1 : field->bits - (field->code == DL_INT);
-  const uint64_t most = UINT64_MAX >> (64 - width);
-  const int64_t least = field->code == DL_INT ? -(int64_t)most - 1 : 0;
-  int overflow;
-  const int64_t small = PyLong_AsLongLongAndOverflow(number, &overflow);
-  bool fits = !overflow && small >= least && (small < 0 || (uint64_t)small <= most);
-  *bits = (uint64_t)small;
-  if (overflow > 0 && width == 64) {
-    *bits = PyLong_AsUnsignedLongLong(number);
-    fits = !PyErr_Occurred();
+static int pack_array(Call *call, const Field *field, PyObject *value, char *to) {
+  if (!PyTuple_Check(value) && !PyList_Check(value)) {
+    return PyBytes_Check(value) ? pack_bytes(call, field, value, to)
+                                : wrong_type(call, field, value, "a tuple or a list");
   }
-  if (!fits) {
-    refuse(call, field, PyExc_OverflowError, "takes %lld to %llu, not %S", (long long)least,
-           (unsigned long long)most, number);
+  if (PySequence_Size(value) != field->members) {
+    return refuse(call, field, PyExc_TypeError, "has %d items, and got %zd", field->members,
+                  PySequence_Size(value));
   }
-  Py_DECREF(number);
-  return fits ? 0 : -1;
-}
-
-/* Rounds to the nearest value of a 16-bit format, ties to even. */
-static uint16_t narrow(double value, int mantissa_bits, bool *infinite) {
-  const int infinity = 0x7fff >> mantissa_bits << mantissa_bits, bias = 0x3fff >> mantissa_bits;
-  if (isnan(value)) return 0x7fff;
-  int magnitude = infinity;
-  if (isfinite(value)) {
-    const int exponent = fabs(value) < ldexp(1, 1 - bias) ? 1 - bias : ilogb(value);
-    const int mantissa = (int)nearbyint(ldexp(fabs(value), mantissa_bits - exponent));
-    magnitude = ((exponent + bias - 1) << mantissa_bits) + mantissa;
-  }
-  *infinite = magnitude >= infinity;
-  return (uint16_t)((signbit(value) ? 0x8000 : 0) | (*infinite ? infinity : magnitude));
-}
-
-static int pack_float(Call *call, const Field *field, PyObject *value, uint64_t *bits) {
-  const bool plain = PyFloat_CheckExact(value);
-  if (!plain && exchange_table(value)) return wrong_type(call, field, value, "a number");
-  const double number = PyFloat_AsDouble(value);
-  if (number == -1 && PyErr_Occurred()) return wrong_type(call, field, value, "a number");
-  bool infinite = false;
-  if (field->bits == 64) {
-    memcpy(bits, &number, 8);
-  } else if (field->bits == 32) {
-    const float single = (float)number;
-    infinite = isinf(single);
-    memcpy(bits, &single, 4);
-  } else {
-    *bits = narrow(number, field->code == DL_BFLOAT ? 7 : 10, &infinite);
-  }
-  if (infinite && isfinite(number)) {
-    return refuse(call, field, PyExc_OverflowError, "cannot hold %S", value);
+  for (int i = 0; i < field->members; i++) {
+    PyObject *item = (PyTuple_Check(value) ? PyTuple_GetItem : PyList_GetItem)(value, i);
+    if (!item || pack_item(call, field + 1, item, to + i * field[1].size)) return -1;
   }
   return 0;
 }
 
-static int pack_scalar(Call *call, const Field *field, PyObject *value) {
-  uint64_t bits = value == Py_True;
-  if (field->code == DL_FLOAT || field->code == DL_BFLOAT) {
-    if (pack_float(call, field, value, &bits)) return -1;
-  } else if (!PyBool_Check(value) && pack_integer(call, field, value, &bits)) {
-    return -1;
-  }
-  memcpy(call->buffer + field->offset, &bits, field->bits / 8); /* CUDA hosts are little-endian */
-  return 0;
-}
-
-static const Field *pack_struct(Call *call, const Field *field, PyObject *value) {
-  const bool by_name = !PyTuple_Check(value);
-  if (by_name && !PyDict_Check(value)) {
-    wrong_type(call, field, value, "a dict or a tuple");
-    return NULL;
-  }
-  const Py_ssize_t given = by_name ? PyDict_Size(value) : PyTuple_Size(value);
+static int unknown_field(Call *call, const Field *field, PyObject *value) {
+  PyObject *names = PyList_New(0), *key = NULL;
   const Field *member = field + 1;
-  for (int i = 0; i < field->members && member && (by_name || given == field->members); i++) {
-    PyObject *item = by_name ? PyDict_GetItem(value, member->name) : PyTuple_GetItem(value, i);
-    if (!item) {
-      refuse(call, member, PyExc_TypeError, "is missing");
-      return NULL;
-    }
-    Py_INCREF(item);
-    member = pack_value(call, member, item);
-    Py_DECREF(item);
+  for (int i = 0; names && i < field->members; i++, member += member->span) {
+    PyList_Append(names, member->name);
   }
-  if (member && given != field->members) {
-    refuse(call, field, PyExc_TypeError, "has %d fields, and got %zd", field->members, given);
-    return NULL;
+  for (Py_ssize_t at = 0; names && PyDict_Next(value, &at, &key, NULL);) {
+    if (key == Py_Ellipsis || PySequence_Contains(names, key)) continue;
+    refuse(call, field, PyExc_TypeError, "has %d fields, and got %zd: %R is not one of %R",
+           field->members, PyDict_Size(value), key, names);
+    break;
   }
-  return member;
+  Py_XDECREF(names);
+  return PyErr_Occurred() ? -1 : 0;
 }
 
-const Field *pack_value(Call *call, const Field *field, PyObject *value) {
+static int pack_by_name(Call *call, const Field *field, PyObject *value, char *to) {
+  PyObject *rest = PyDict_GetItem(value, Py_Ellipsis);
+  if (rest && !(PyLong_Check(rest) && PyObject_Not(rest) == 1)) {
+    return refuse(call, field, PyExc_ValueError, "takes `...: 0` for the fields that are left out");
+  }
+  const Py_ssize_t given = PyDict_Size(value) - (rest != NULL);
+  if (field->kind == UNION && (given > 1 || (!given && !rest))) {
+    return refuse(call, field, PyExc_TypeError, "takes one of its members, and got %zd", given);
+  }
+  Py_ssize_t found = 0;
+  const Field *member = field + 1;
+  for (int i = 0; i < field->members; i++, member += member->span) {
+    PyObject *item = PyDict_GetItem(value, member->name);
+    if (!item && !rest && field->kind == STRUCT) { /* a misspelt name is the likelier fault */
+      return unknown_field(call, field, value) ?: refuse(call, member, PyExc_TypeError, "is missing");
+    }
+    if (item && (found++, pack_item(call, member, item, to + member->offset))) return -1;
+  }
+  return found == given ? 0 : unknown_field(call, field, value);
+}
+
+static int pack_record(Call *call, const Field *field, PyObject *value, char *to) {
+  if (PyDict_Check(value)) return pack_by_name(call, field, value, to);
+  if (PyBytes_Check(value)) return pack_bytes(call, field, value, to);
+  if (field->kind == UNION) return wrong_type(call, field, value, "a dict of one member");
+  if (!PyTuple_Check(value)) return wrong_type(call, field, value, "a dict or a tuple");
+  if (PyTuple_Size(value) != field->members) {
+    return refuse(call, field, PyExc_TypeError, "has %d fields, and got %zd", field->members,
+                  PyTuple_Size(value));
+  }
+  const Field *member = field + 1;
+  for (int i = 0; i < field->members; i++, member += member->span) {
+    if (pack_value(call, member, PyTuple_GetItem(value, i), to + member->offset)) return -1;
+  }
+  return 0;
+}
+
+static int pack_derived(Call *call, const Field *field, PyObject *value, char *to) {
+  int64_t found;
+  PyObject *number = measure(call, field, value, &found) ? NULL : PyLong_FromLongLong(found);
+  const int failed = number ? pack_scalar(call, field, number, to) : -1;
+  Py_XDECREF(number);
+  return failed;
+}
+
+/* A sequence reads even its own tensors at each call, so that it never holds a stale address. */
+static bool waits_for_a_call(const Field *field, PyObject *value) {
+  if (field->kind == POINTER) return value != Py_None && Py_TYPE(value) != vocabulary.address;
+  return is_input(value) || field->kind == TENSOR_MAP || field->kind == EXTENT || field->kind == STRIDE;
+}
+
+static int postpone(Call *call, const Field *field, PyObject *value, char *to) {
+  PyObject *patch = Py_BuildValue("nnO", field - call->launcher->fields, to - call->buffer, value);
+  const int failed = patch ? PyList_Append(call->patches, patch) : -1;
+  Py_XDECREF(patch);
+  return failed;
+}
+
+int pack_value(Call *call, const Field *field, PyObject *value, char *to) {
+  if (call->patches && waits_for_a_call(field, value)) return postpone(call, field, value, to);
+  value = resolve(call, value);
   switch (field->kind) {
-    case SCALAR: return pack_scalar(call, field, value) ? NULL : field + 1;
-    case POINTER: return pack_pointer(call, field, value) ? NULL : field + 1;
-    case TENSOR_MAP: return pack_tensor_map(call, field, value) ? NULL : field + 1;
-    default: return pack_struct(call, field, value);
+    case POINTER: return pack_pointer(call, field, value, to);
+    case SCALAR: return pack_scalar(call, field, value, to);
+    case TENSOR_MAP: return pack_tensor_map(call, field, value, to);
+    case BYTES: return pack_bytes(call, field, value, to);
+    case ARRAY: return pack_array(call, field, value, to);
+    case EXTENT:
+    case STRIDE: return pack_derived(call, field, value, to);
+    default: return pack_record(call, field, value, to);
   }
 }

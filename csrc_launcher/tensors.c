@@ -1,25 +1,38 @@
-/* Reads tensors through DLPack's exchange table, and packs them as pointers or TMA tensor maps. */
-#include "launcher.h"
+#include "tensors.h"
 
-#include <string.h>
+#include "device.h"
+#include "torch.h"
 
-const ExchangeTable *exchange_table(PyObject *value) {
-  static PyObject *attribute, *last_type;
-  static const ExchangeTable *last_table;
+typedef struct {
+  PyObject *type;
+  const ExchangeTable *table; /* NULL if it has none */
+  bool is_torch;
+} TensorType;
+
+static TensorType type_of(PyObject *value) {
+  enum { KEPT = 4 };
+  static TensorType kept[KEPT];
+  static unsigned next;
+  static PyObject *attribute;
   PyObject *type = (PyObject *)Py_TYPE(value);
-  if (type == last_type) return last_table;
+  for (int i = 0; i < KEPT; i++) {
+    if (kept[i].type == type) return kept[i];
+  }
   if (!attribute) attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
   PyObject *capsule = attribute ? PyObject_GetAttr(type, attribute) : NULL;
   const ExchangeTable *table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule); /* DLPack has the table outlive it */
   PyErr_Clear();
   while (table && table->major != 1) table = table->older;
-  if (!table || !table->describe) return NULL;
-  PyObject *replaced = last_type;
-  last_type = Py_NewRef(type), last_table = table;
+  if (!table || !table->describe) return (TensorType){0};
+  const TensorType found = {Py_NewRef(type), table, is_torch_type(type)};
+  PyObject *replaced = kept[next % KEPT].type;
+  kept[next++ % KEPT] = found;
   Py_XDECREF(replaced);
-  return table;
+  return found;
 }
+
+bool is_tensor(PyObject *value) { return type_of(value).table; }
 
 static int unreadable(Call *call, const Field *field) {
   PyObject *type, *cause, *traceback;
@@ -32,41 +45,87 @@ static int unreadable(Call *call, const Field *field) {
 
 /* For an array with no exchange table, Python gives the address of a DLTensor, and its owner. */
 static int describe_array(Call *call, const Field *field, PyObject *value, DLTensor *tensor) {
-  Py_CLEAR(call->array);
-  call->array = PyObject_CallMethod((PyObject *)call->launcher, "_describe", "(O)", value);
-  if (!call->array) return unreadable(call, field);
-  if (call->array == Py_None) return wrong_type(call, field, value, "a CUDA tensor");
-  *tensor = *(DLTensor *)PyLong_AsVoidPtr(PyTuple_GetItem(call->array, 0));
+  if (!call->kept && !(call->kept = PyList_New(0))) return -1;
+  PyObject *found = PyObject_CallMethod((PyObject *)call->launcher, "_describe", "OK", value,
+                                        (unsigned long long)call->stream);
+  if (!found) return unreadable(call, field);
+  const int failed = PyList_Append(call->kept, found);
+  Py_DECREF(found);
+  if (failed) return -1;
+  if (found == Py_None) return wrong_type(call, field, value, "a CUDA tensor");
+  *tensor = *(DLTensor *)PyLong_AsVoidPtr(PyTuple_GetItem(found, 0));
+  if (call->has_stream || tensor->device_type == DL_CPU) return 0;
+  PyErr_Format(PyExc_ValueError, "%U: '%U' does not tell its library's current stream; pass stream=",
+               call->launcher->name, field->path);
+  return -1;
+}
+
+/* Any GPU can reach pinned memory, so such a tensor says nothing of the device. */
+static int map_host_tensor(Call *call, const Field *field, DLTensor *tensor) {
+  PyObject *mapped = PyObject_CallMethod((PyObject *)call->launcher, "_mapped", "K",
+                                         (unsigned long long)tensor->data);
+  if (!mapped) return -1;
+  tensor->data = PyLong_AsVoidPtr(mapped);
+  Py_DECREF(mapped);
+  if (tensor->data) return 0;
+  return refuse(call, field, PyExc_ValueError, "got a tensor on the CPU; move it to the GPU, or pin it");
+}
+
+/* The first tensor on a GPU decides the device, and the stream if none is given. */
+static int place_tensor(Call *call, const Field *field, const ExchangeTable *table, DLTensor *tensor) {
+  tensor->data = (char *)tensor->data + tensor->byte_offset;
+  const int kind = tensor->device_type;
+  if (kind == DL_CPU || kind == DL_CUDA_HOST) return map_host_tensor(call, field, tensor);
+  if (kind != DL_CUDA && kind != DL_CUDA_MANAGED) {
+    return refuse(call, field, PyExc_ValueError,
+                  "got a tensor that is not on a CUDA device; move it to the GPU");
+  }
+  if (call->device < 0) {
+    call->first_tensor = field;
+    if (enter_device(call, tensor->device_id)) return -1;
+  } else if (tensor->device_id != call->device) {
+    return refuse(call, field, PyExc_ValueError, "is on cuda:%d, and '%U' is on cuda:%d",
+                  tensor->device_id, call->first_tensor->path, call->device);
+  }
+  if (call->has_stream) return 0;
+  call->has_stream = true;
+  return table->current_stream(DL_CUDA, call->device, &call->stream) ? -1 : 0;
+}
+
+int read_tensor(Call *call, const Field *field, PyObject *value, DLTensor *tensor) {
+  for (Seen *seen = call->seen; seen < call->seen + call->seen_count; seen++) {
+    if (seen->object != value) continue;
+    seen->written |= field->written, *tensor = seen->tensor;
+    return 0;
+  }
+  const TensorType type = type_of(value);
+  if (!type.table && describe_array(call, field, value, tensor)) return -1;
+  if (type.table && type.table->describe(value, tensor)) return unreadable(call, field);
+  if (place_tensor(call, field, type.table, tensor)) return -1;
+  if (call->seen_count == MAX_SEEN) {
+    return type.is_torch && field->written ? bump_versions(&value, 1) : 0;
+  }
+  call->seen[call->seen_count++] = (Seen){Py_NewRef(value), *tensor, type.is_torch, field->written};
   return 0;
 }
 
-/* The first tensor of a launch decides its device. */
-static int read_tensor(Call *call, const Field *field, PyObject *value, DLTensor *tensor) {
-  const ExchangeTable *table = exchange_table(value);
-  if (!table && describe_array(call, field, value, tensor)) return -1;
-  if (table && table->describe(value, tensor)) return unreadable(call, field);
-  if (tensor->device_type != DL_CUDA && tensor->device_type != DL_CUDA_MANAGED) {
-    return refuse(call, field, PyExc_ValueError, "got a tensor %s; move it to the GPU",
-                  tensor->device_type == DL_CPU ? "on the CPU" : "that is not on a CUDA device");
+int mark_written(Call *call) {
+  PyObject *written[MAX_SEEN];
+  int count = 0;
+  for (Seen *seen = call->seen; seen < call->seen + call->seen_count; seen++) {
+    if (seen->versioned && seen->written) written[count++] = seen->object;
   }
-  tensor->data = (char *)tensor->data + tensor->byte_offset;
-  if (call->device < 0) {
-    call->first_tensor = field, call->table = table;
-    return enter_device(call, tensor->device_id);
-  }
-  if (tensor->device_id == call->device) return 0;
-  return refuse(call, field, PyExc_ValueError, "is on cuda:%d, and '%U' is on cuda:%d",
-                tensor->device_id, call->first_tensor->path, call->device);
+  return count ? bump_versions(written, count) : 0;
 }
 
-static int64_t stride_of(const DLTensor *tensor, int axis) {
+int64_t stride_of(const DLTensor *tensor, int axis) {
   if (tensor->strides) return tensor->strides[axis];
   int64_t stride = 1;
   while (++axis < tensor->ndim) stride *= tensor->shape[axis];
   return stride;
 }
 
-static int wrong_dtype(Call *call, const Field *field, PyObject *value) {
+int wrong_dtype(Call *call, const Field *field, PyObject *value) {
   PyObject *dtype = PyObject_GetAttrString(value, "dtype");
   if (!dtype) return refuse(call, field, PyExc_TypeError, "got an array of another type");
   refuse(call, field, PyExc_TypeError, "got a tensor of %S", dtype);
@@ -74,8 +133,7 @@ static int wrong_dtype(Call *call, const Field *field, PyObject *value) {
   return -1;
 }
 
-int pack_pointer(Call *call, const Field *field, PyObject *value) {
-  if (value == Py_None && field->optional) return 0; /* the buffer starts as zeros */
+static int address_of_tensor(Call *call, const Field *field, PyObject *value, void **address) {
   DLTensor tensor;
   if (read_tensor(call, field, value, &tensor)) return -1;
   if (field->bits && (tensor.code != field->code || tensor.bits != field->bits || tensor.lanes != 1)) {
@@ -92,67 +150,58 @@ int pack_pointer(Call *call, const Field *field, PyObject *value) {
   if (elements && !dense && !field->strided) {
     return refuse(call, field, PyExc_ValueError, "must be contiguous; pass .contiguous()");
   }
-  if ((uintptr_t)tensor.data & (uintptr_t)(field->align - 1)) {
-    return refuse(call, field, PyExc_ValueError, "must start at a multiple of %d bytes; pass .clone()",
-                  field->align);
-  }
-  memcpy(call->buffer + field->offset, &tensor.data, sizeof tensor.data);
+  *address = tensor.data;
   return 0;
 }
 
-static int map_type(const DLTensor *tensor) {
-  const bool real = tensor->code == DL_FLOAT, negative = tensor->code == DL_INT;
-  switch (tensor->bits * tensor->lanes) {
-    case 8: return CU_MAP_U8;
-    case 16: return real ? CU_MAP_F16 : tensor->code == DL_BFLOAT ? CU_MAP_BF16 : CU_MAP_U16;
-    case 32: return real ? CU_MAP_F32 : negative ? CU_MAP_I32 : CU_MAP_U32;
-    case 64: return real ? CU_MAP_F64 : negative ? CU_MAP_I64 : CU_MAP_U64;
-    default: return -1;
+int pack_pointer(Call *call, const Field *field, PyObject *value, char *to) {
+  if (value == Py_None && field->optional) return 0; /* the buffer starts as zeros */
+  void *address = NULL;
+  if (Py_TYPE(value) == vocabulary.address) {
+    PyObject *number = PyTuple_GetItem(value, 0);
+    address = (void *)PyLong_AsUnsignedLongLong(number);
+    if (PyErr_Occurred()) {
+      return refuse(call, field, PyExc_ValueError, "got Address(%R), which is no address", number);
+    }
+  } else if (address_of_tensor(call, field, value, &address)) {
+    return -1;
   }
+  if ((uintptr_t)address & (uintptr_t)(field->align - 1)) {
+    return refuse(call, field, PyExc_ValueError, "must start at a multiple of %d bytes; pass .clone()",
+                  field->align);
+  }
+  memcpy(to, &address, sizeof address);
+  return 0;
 }
 
-/* A map holds an address, so it is encoded at every launch and can never be stale. */
-int pack_tensor_map(Call *call, const Field *field, PyObject *value) {
-#define REQUIRE(CONDITION, ...) \
-  if (!(CONDITION)) return refuse(call, field, PyExc_ValueError, __VA_ARGS__)
-  if (!PyTuple_Check(value) || PyTuple_Size(value) != 3) {
-    return wrong_type(call, field, value, "a cubin_loader.TensorMap");
-  }
-  PyObject *source = PyTuple_GetItem(value, 0), *sides = PyTuple_GetItem(value, 1);
-  const long swizzle = PyLong_AsLong(PyTuple_GetItem(value, 2));
-  REQUIRE(swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128,
-          "needs a swizzle of 0, 32, 64 or 128 bytes");
+/* Writes one value's part of a key, and returns its length: 0 if it can have none. */
+static int write_layout(PyObject *value, int64_t *to, int64_t *end) {
+  if (value == Py_None) return *to = -1, 1;
+  const TensorType type = type_of(value);
   DLTensor tensor;
-  if (read_tensor(call, field, source, &tensor)) return -1;
-  const int rank = tensor.ndim, type = map_type(&tensor), size = tensor.bits * tensor.lanes / 8;
-  if (type < 0) return wrong_dtype(call, field, source);
-  REQUIRE(rank >= 1 && rank <= CU_MAP_MAX_RANK, "needs 1 to 5 dimensions, not %d", rank);
-  REQUIRE(PyTuple_Check(sides) && PyTuple_Size(sides) == rank,
-          "needs a box that is a tuple of %d sides, not %R", rank, sides);
-  REQUIRE((uintptr_t)tensor.data % 16 == 0, "must start at a multiple of 16 bytes; pass .clone()");
-
-  uint64_t extents[CU_MAP_MAX_RANK], strides[CU_MAP_MAX_RANK];
-  uint32_t box[CU_MAP_MAX_RANK], steps[CU_MAP_MAX_RANK];
-  for (int i = 0; i < rank; i++) { /* the driver counts axes from the innermost */
-    const int axis = rank - 1 - i;
-    const long side = PyLong_AsLong(PyTuple_GetItem(sides, axis));
-    const int64_t extent = tensor.shape[axis];
-    const int64_t stride = extent == 1 ? (i ? 16 : size) : stride_of(&tensor, axis) * size;
-    REQUIRE(side >= 1 && side <= CU_MAP_MAX_BOX, "needs box sides from 1 to 256, not %R", sides);
-    REQUIRE(extent >= 1 && extent <= 1ll << 32, "needs extents from 1 to 2^32; axis %d has %lld",
-            axis, (long long)extent);
-    REQUIRE(i > 0 || stride == size, "needs its last axis to be contiguous");
-    REQUIRE(i == 0 || (stride >= 0 && stride % 16 == 0 && stride < 1ll << 40),
-            "needs strides that are multiples of 16 bytes; axis %d has %lld", axis, (long long)stride);
-    extents[i] = (uint64_t)extent, strides[i] = (uint64_t)stride;
-    box[i] = (uint32_t)side, steps[i] = 1;
+  if (!type.table || type.table->describe(value, &tensor) || to + 2 * tensor.ndim + 2 > end ||
+      (type.is_torch && is_negated(value))) {
+    return PyErr_Clear(), 0;
   }
-  const int row = (int)box[0] * size;
-  REQUIRE(row % 16 == 0, "needs box rows that are multiples of 16 bytes, not %d", row);
-  REQUIRE(!swizzle || row <= swizzle, "has box rows of %d bytes, more than its swizzle", row);
-  const int code = call->launcher->driver.encode_map(
-      call->buffer + field->offset, type, (uint32_t)rank, tensor.data, extents, strides + 1, box,
-      steps, 0, swizzle == 128 ? 3 : (int)swizzle / 32, CU_MAP_L2_256B, 0);
-  return code ? driver_failed(call, "cuTensorMapEncodeTiled", code) : 0;
-#undef REQUIRE
+  const uintptr_t misalignment = ((uintptr_t)tensor.data + tensor.byte_offset) % 16;
+  to[0] = (int64_t)tensor.lanes << 48 | (int64_t)tensor.ndim << 24 | (int64_t)misalignment << 16 |
+          tensor.code << 8 | tensor.bits;
+  to[1] = (int64_t)tensor.device_type << 32 | (uint32_t)tensor.device_id;
+  for (int axis = 0; axis < tensor.ndim; axis++) {
+    to[2 + 2 * axis] = tensor.shape[axis], to[3 + 2 * axis] = stride_of(&tensor, axis);
+  }
+  return 2 * tensor.ndim + 2;
+}
+
+PyObject *layouts(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count) {
+  enum { MOST_WORDS = 1024 };
+  int64_t key[MOST_WORDS], *at = key;
+  const int traced = is_traced();
+  if (traced) return traced < 0 ? NULL : Py_NewRef(Py_None);
+  for (Py_ssize_t i = 0; i < count; i++) {
+    const int words = at < key + MOST_WORDS ? write_layout(values[i], at, key + MOST_WORDS) : 0;
+    if (!words) Py_RETURN_NONE;
+    at += words;
+  }
+  return PyBytes_FromStringAndSize((char *)key, (char *)at - (char *)key);
 }

@@ -3,6 +3,7 @@
 The fused Mixture-of-Experts layer is in `cubin_loader.moe`, which imports torch.
 """
 
+from cubin_loader._launcher import layouts
 from cubin_loader.errors import (
     DriverError,
     FetchError,
@@ -11,8 +12,11 @@ from cubin_loader.errors import (
     SettingsError,
     TrustError,
 )
-from cubin_loader.pack import Pack, gpu_of, open_pack
-from cubin_loader.runtime.kernel import Kernel, TensorMap
+from cubin_loader.pack import Pack, open_pack
+from cubin_loader.runtime.arguments import Address, Input, TensorMap, View
+from cubin_loader.runtime.devices import gpu_of
+from cubin_loader.runtime.kernel import Kernel
+from cubin_loader.runtime.sequence import BoundSequence
 from kernel_manifest.errors import (
     CubinLoaderError,
     ManifestError,
@@ -23,10 +27,13 @@ from kernel_manifest.errors import (
 from kernel_manifest.targets import Gpu
 
 __all__ = [
+    "Address",
+    "BoundSequence",
     "CubinLoaderError",
     "DriverError",
     "FetchError",
     "Gpu",
+    "Input",
     "Kernel",
     "ManifestError",
     "NoCubinError",
@@ -38,6 +45,8 @@ __all__ = [
     "SettingsError",
     "TensorMap",
     "TrustError",
+    "View",
     "gpu_of",
+    "layouts",
     "open_pack",
 ]

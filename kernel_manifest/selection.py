@@ -32,6 +32,7 @@ class Explanation:
     query: Mapping[str, Attribute]
     eligible: Sequence[KernelEntry]
     _rejections: Iterable[Rejection]
+    tuned: bool = False  # whether tuning put the first one there
 
     @cached_property
     def rejected(self) -> list[Rejection]:
@@ -46,7 +47,8 @@ class Explanation:
     def verdicts(self) -> list[tuple[KernelEntry, str, str]]:
         """For each kernel: chosen, outranked or the cause of its rejection, and the reason."""
         rows: list[tuple[KernelEntry, str, str]] = [(k, "chosen", "") for k in self.eligible[:1]]
-        rows += [(k, "outranked", _outranked(k, self.eligible[0])) for k in self.eligible[1:]]
+        tuned = self.tuned and "slower when tuned"
+        rows += [(k, "outranked", tuned or _outranked(k, rows[0][0])) for k in self.eligible[1:]]
         return [*rows, *self.rejected]
 
     def __str__(self) -> str:

@@ -85,6 +85,8 @@ def driver(_recording):
     driver, _ = _recording
     driver.launches.clear()
     driver.fail_launch_with = 0
+    driver.stream_contexts.clear()
+    driver.pinned.clear()
     return driver
 
 

@@ -16,7 +16,7 @@ from cubin_loader.catalog import open_catalog
 from cubin_loader.cli import common
 from cubin_loader.cli.common import JsonOption, PackArgument
 from cubin_loader.errors import SettingsError
-from cubin_loader.pack import gpu_of
+from cubin_loader.runtime.devices import gpu_of
 from cubin_loader.settings import Settings, resolve
 from cubin_loader.store import publishing
 from cubin_loader.store.manifests import open_manifest

@@ -11,7 +11,7 @@ import typer
 
 from cubin_loader.catalog import Catalog
 from cubin_loader.errors import SettingsError
-from cubin_loader.pack import gpu_of
+from cubin_loader.runtime.devices import gpu_of
 from cubin_loader.store.sidecars import qualified_record
 from kernel_manifest import documents
 from kernel_manifest.errors import printable

@@ -8,7 +8,7 @@ import typer
 from cubin_loader.cli import common
 from cubin_loader.cli.common import DriverOption, GpuOption, JsonOption
 from cubin_loader.errors import NoDriverError, NoGpuError
-from cubin_loader.pack import gpu_of
+from cubin_loader.runtime.devices import gpu_of
 from kernel_manifest.targets import Gpu
 
 TOKENS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 512, 1024, 512, 32, 8

@@ -11,7 +11,7 @@ from cubin_loader.cli import common, quirk_report
 from cubin_loader.cli.common import DriverOption, GpuOption, JsonOption
 from cubin_loader.cli.fetching import usage
 from cubin_loader.errors import DriverError, FetchError, NoDriverError, NoGpuError
-from cubin_loader.pack import gpu_of
+from cubin_loader.runtime.devices import gpu_of
 from cubin_loader.runtime.driver import device_count
 from cubin_loader.settings import NO_CACHE, Settings, resolve
 from cubin_loader.store import installed, lockfile

@@ -9,7 +9,7 @@ import typer
 from cubin_loader.cli import common
 from cubin_loader.cli.common import JsonOption
 from cubin_loader.errors import SettingsError
-from cubin_loader.pack import gpu_of
+from cubin_loader.runtime.devices import gpu_of
 
 Ranks = Annotated[int, typer.Option(min=1, help="The ranks that share the layer in this way.")]
 

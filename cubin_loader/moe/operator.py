@@ -84,8 +84,7 @@ def _flatten(value: Any, flat: Flat) -> None:
         flat.words.append("float")
         flat.floats.append(value)
     elif isinstance(value, Pack):
-        flat.words.append("pack")
-        flat.integers.append(value._number)
+        flat.words.append("pack:" + value.identity.encode().hex())
     elif isinstance(value, tuple | list):
         flat.words.append("tuple")
         for item in (len(value), *value):
@@ -109,8 +108,8 @@ def _parse(words: Iterator[str], values: dict[str, Iterator[Any]]) -> Any:
         return _Parts([_RECORDS[word], *[_parse(words, values) for _ in _FIELDS[word]]])
     if word == "tuple":
         return tuple(_parse(words, values) for _ in range(_parse(words, values)))
-    if word == "pack":
-        return Pack._by_number[next(values["integer"])]
+    if word.startswith("pack:"):
+        return Pack.from_identity(bytes.fromhex(word[5:]).decode())
     return word[1:] if word[0] == "=" else _CONSTANTS[word]
 
 

@@ -7,7 +7,7 @@ from cubin_loader.runtime import driver
 from kernel_manifest.parameters import ELEMENTS
 
 _DL_CPU, _DL_CUDA = 1, 2
-_NO_SYNCHRONIZATION = -1  # the caller names the stream, and so answers for the order
+_DEFAULT_STREAM = 1  # DLPack's number for it, since it finds 0 ambiguous
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -29,17 +29,18 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-def describe(array: Any) -> tuple[int, object] | None:
-    """The address of a DLTensor, and what owns it. None if this is no array."""
-    if hasattr(array, "__dlpack__") and array.__dlpack_device__()[0] != _DL_CPU:
-        capsule = array.__dlpack__(stream=_NO_SYNCHRONIZATION)
+def describe(array: Any, stream: int) -> tuple[int, object] | None:
+    """The address of a DLTensor, and what owns it. None if this is no array.
+
+    Told of the stream, the array's library makes it wait for the work that fills the array.
+    """
+    if hasattr(array, "__dlpack__"):
+        on_cpu = array.__dlpack_device__()[0] == _DL_CPU
+        capsule = array.__dlpack__(stream=None if on_cpu else stream or _DEFAULT_STREAM)
         return _capsule_pointer(capsule, b"dltensor"), capsule
-    if hasattr(array, "__cuda_array_interface__"):
-        tensor = _from_interface(array.__cuda_array_interface__)
-    elif hasattr(array, "__dlpack__"):
-        tensor = _DLTensor(device_type=_DL_CPU)
-    else:
+    if not hasattr(array, "__cuda_array_interface__"):
         return None
+    tensor = _from_interface(array.__cuda_array_interface__)
     return ctypes.addressof(tensor), tensor
 
 

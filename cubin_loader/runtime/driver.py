@@ -14,10 +14,22 @@ from kernel_manifest.targets import Gpu, driver_needed
 _API_VERSION = 12000  # the first with cuLibraryLoadData and tensor maps
 _STAND_IN = "To choose or fetch kernels for another machine, name its GPU: --gpu 9.0 or Gpu('9.0')"
 
+# By cuInit's status.
+_START_FAULTS = {
+    3: "A process that was forked after CUDA started cannot use it; start workers with spawn",
+    802: "The system is not ready. On a machine with NVSwitches, start nvidia-fabricmanager",
+    803: "libcuda.so.1 does not match the kernel module. Reboot after a driver upgrade; in a "
+    "container, take an older libcuda, such as cuda/compat's, off the library path",
+    804: "libcuda.so.1 is from the forward compatibility package, which this GPU cannot use. "
+    "Take cuda/compat off the library path, or upgrade the driver",
+}
+
 # In the order of the Driver struct in csrc_launcher/abi.h.
 _LAUNCHER_CALLS = (
     b"cuLaunchKernelEx",
     b"cuCtxGetCurrent",
+    b"cuCtxGetDevice",
+    b"cuStreamGetCtx",
     b"cuCtxPushCurrent",
     b"cuCtxPopCurrent",
     b"cuTensorMapEncodeTiled",
@@ -52,10 +64,8 @@ def api() -> Any:
             f"CUDA_VISIBLE_DEVICES. {_STAND_IN}"
         )
     if status:
-        raise DriverError(
-            f"the NVIDIA driver did not start: {status.name}. Check nvidia-smi; "
-            "a process that was forked after CUDA started cannot use it"
-        )
+        remedy = _START_FAULTS.get(int(status), "Check nvidia-smi and the kernel's log")
+        raise DriverError(f"the NVIDIA driver did not start: {status.name}. {remedy}")
     return driver
 
 
@@ -71,7 +81,11 @@ def _spell(version: int) -> str:
 
 
 def failure(function: str, code: int) -> DriverError:
-    name, text = (get(code)[1] for get in (api().cuGetErrorName, api().cuGetErrorString))
+    try:
+        status = api().CUresult(code)  # before 13.2, cuda-bindings takes no plain integer
+    except ValueError:  # the driver is newer than cuda-bindings
+        return DriverError(f"{function} failed with error {code}")
+    name, text = (get(status)[1] for get in (api().cuGetErrorName, api().cuGetErrorString))
     return DriverError(
         f"{function} failed with {(name or b'%d' % code).decode()}: "
         f"{(text or b'unknown error').decode()}"
@@ -79,29 +93,45 @@ def failure(function: str, code: int) -> DriverError:
 
 
 def call(function: str, *arguments: object) -> Any:
-    """Calls the driver, and returns the first result, if there is one."""
+    """Calls the driver, and returns its result, if any, or the list of several."""
     status, *results = getattr(api(), function)(*arguments)
     if status:
         raise failure(function, status)
-    return results[0] if results else None
+    return results[0] if len(results) == 1 else results or None
 
 
 @cache
 def launcher_calls() -> bytes:
-    addresses = [int(call("cuGetProcAddress", name, _API_VERSION, 0)) for name in _LAUNCHER_CALLS]
+    addresses = [
+        int(call("cuGetProcAddress", name, _API_VERSION, 0)[0]) for name in _LAUNCHER_CALLS
+    ]
     return struct.pack(f"{len(addresses)}P", *addresses)
 
 
+@cache
 def device_count() -> int:
     return int(call("cuDeviceGetCount"))
 
 
 def current_device() -> int:
     """torch's current device if torch is in use, or else that of the current context, or 0."""
+    if device_count() == 1:
+        return 0
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return int(torch.cuda.current_device())
+    return _device_of_context() or 0
+
+
+def _device_of_context() -> int | None:
     # With no context cuCtxGetDevice fails, and compute-sanitizer reports every call that fails.
-    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else None
+
+
+def mapped_address(host: int, device: int) -> int:
+    """Where the GPU sees pinned host memory, or 0 if it is not pinned."""
+    key = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+    with on_device(device):  # unlike its singular, this call does not fail on plain memory
+        return int(call("cuPointerGetAttributes", 1, [key], host)[0])
 
 
 @cache
@@ -132,6 +162,10 @@ def primary_context(device: int) -> Any:
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
+    """A context of this device stays current if it is, and else the primary one is made so."""
+    if _device_of_context() == device:
+        yield
+        return
     call("cuCtxPushCurrent", primary_context(device))
     try:
         yield

@@ -21,7 +21,7 @@ from cubin_loader import (
     TensorMap,
     open_pack,
 )
-from cubin_loader.runtime import kernel as kernel_module
+from cubin_loader.runtime import loading
 from kernel_manifest.source_layout import blob_file, compress
 
 pytestmark = [pytest.mark.recorded, pytest.mark.usefixtures("driver", "tensors")]
@@ -51,7 +51,8 @@ def test_a_launch_reaches_the_driver_whole(driver, tensors, saxpy):
 
 
 def test_only_the_chosen_cubin_is_fetched_and_only_when_used(driver, saxpy, cache, monkeypatch):
-    monkeypatch.setattr(kernel_module, "_libraries", {})
+    monkeypatch.setattr(loading, "_libraries", {})
+    monkeypatch.setattr(loading, "_kernels", {})
     loaded = len(driver.images)
     assert not cache.exists()
     for _ in range(3):
@@ -63,7 +64,8 @@ def test_only_the_chosen_cubin_is_fetched_and_only_when_used(driver, saxpy, cach
 def test_a_cubin_with_a_wrong_hash_reaches_neither_driver_nor_cache(
     driver, example_copy, cache, monkeypatch
 ):
-    monkeypatch.setattr(kernel_module, "_libraries", {})
+    monkeypatch.setattr(loading, "_libraries", {})
+    monkeypatch.setattr(loading, "_kernels", {})
     kernel, loaded = open_pack(example_copy).select("add"), len(driver.images)
     (example_copy.parent / blob_file(kernel.entry.sha256)).write_bytes(
         compress(bytes(kernel.entry.size))
@@ -141,7 +143,7 @@ def test_wrong_devices_are_named(tensors, saxpy):
     [
         (3, {"grid": 1}, r"takes 4 arguments \(x: f32\*, y: f32\*, a: f32, n: i64\), and got 3"),
         (4, {}, "needs grid="),
-        (4, {"grid": 1, "block": 32}, "no keyword 'block'"),
+        (4, {"grid": 1, "blocks": 32}, "no keyword 'blocks'"),
         (4, {"grid": -1}, "grid takes one to three integers"),
         (4, {"grid": 1.0}, "grid takes"),
         (4, {"grid": (1, 65536)}, "grid takes"),
@@ -168,7 +170,8 @@ def test_a_driver_error_names_the_kernel(driver, saxpy):
 
 
 def test_preload_leaves_nothing_to_fetch_or_load(driver, example_copy, monkeypatch):
-    monkeypatch.setattr(kernel_module, "_libraries", {})
+    monkeypatch.setattr(loading, "_libraries", {})
+    monkeypatch.setattr(loading, "_kernels", {})
     pack, before = open_pack(example_copy), len(driver.images)
     names = pack.preload()
     assert names == [k.name for k in pack.manifest.kernels if k.target == "sm_90"]

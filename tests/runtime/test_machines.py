@@ -46,6 +46,17 @@ def test_each_lack_has_its_own_error(tmp_path, machine, parts):
     assert [part for part in parts if part not in said] == []
 
 
+@pytest.mark.recorded
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(3, "forked"), (802, "fabric"), (803, "kernel module"), (804, "compat"), (999, "nvidia-smi")],
+)
+def test_a_driver_that_does_not_start_is_blamed_on_its_own_cause(tmp_path, status, cause):
+    machine = f"d = RecordingDriver(folder); d.fail_init_with = {status}"
+    said = python(PRELUDE + machine + SELECT, tmp_path)
+    assert cause in said and ("fork" in said) == (status == 3)
+
+
 def test_importing_and_opening_touch_neither_torch_nor_the_network_nor_the_driver():
     code = "import cubin_loader, sys; cubin_loader.open_pack('example'); print(*sys.modules)"
     assert not {"torch", "requests", "cuda.bindings.driver"} & set(python(code).split())

@@ -1,11 +1,12 @@
 """A libcuda.so.1 that records what the real loader and launcher ask of it.
 
 The library is a stub that hands every lookup to the Python functions below. CPU tensors pose as
-CUDA ones through a wrapped DLPack exchange table.
+CUDA ones through a patched DLPack exchange table.
 """
 
 import ctypes
 import itertools
+import math
 import subprocess
 import threading
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
@@ -22,8 +23,10 @@ int cuGetProcAddress_v2(const char *name, void **out, int version, long flags, i
 }
 """
 INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, NO_BINARY, NOT_FOUND = 1, 100, 201, 209, 500
-CLUSTER, PDL, MAX_DYNAMIC_SHARED = 4, 6, 8
-CONTEXT_BASE = 0x1000
+COOPERATIVE, CLUSTER, PDL = 2, 4, 6
+MAX_THREADS, STATIC_SHARED, MAX_DYNAMIC_SHARED = 0, 1, 8
+CONTEXT_BASE, GREEN_BASE = 0x1000, 0x2000  # plus the device
+SMS, THREADS_PER_SM = 132, 2048
 
 
 class Attribute(ctypes.Structure):
@@ -52,6 +55,8 @@ class Launch:
     stream: int
     cluster: tuple | None
     pdl: bool
+    cooperative: bool
+    context: int
     arguments: list  # each parameter's bytes, at the sizes that the cubin itself states
 
 
@@ -67,7 +72,8 @@ class RecordingDriver:
     def __init__(self, folder, gpus=("9.0",), version=13000):
         self.gpus, self.version = [Gpu(capability) for capability in gpus], version
         self.launches, self.maps, self.images, self.functions = [], [], [], []
-        self.fail_launch_with = 0
+        self.fail_launch_with = self.fail_init_with = 0
+        self.stream_contexts, self.pinned = {}, set()
         self._thread = threading.local()
         self._callbacks = {}
         (folder / "stub.c").write_text(STUB)
@@ -103,7 +109,7 @@ class RecordingDriver:
 
     @exported(c_uint)
     def cuInit(self, flags):
-        return 0 if self.gpus else NO_DEVICE
+        return self.fail_init_with if self.gpus else NO_DEVICE
 
     @exported(POINTER(c_int))
     def cuDriverGetVersion(self, out):
@@ -124,7 +130,7 @@ class RecordingDriver:
             75: gpu.capability.major,
             76: gpu.capability.minor,
             97: gpu.shared_bytes,
-            16: 132,
+            16: SMS,
         }[key]
 
     @exported(POINTER(c_void_p), c_int)
@@ -139,7 +145,7 @@ class RecordingDriver:
     def cuCtxGetDevice(self, out):
         if not self.contexts:
             return INVALID_CONTEXT
-        out[0] = self.contexts[-1] - CONTEXT_BASE
+        out[0] = self.contexts[-1] % CONTEXT_BASE
         return 0
 
     @exported(c_void_p)
@@ -174,7 +180,7 @@ class RecordingDriver:
     @exported(POINTER(c_void_p), c_void_p, c_char_p)
     def cuLibraryGetKernel(self, out, library, symbol):
         image = self.images[library - 1]
-        facts, device = read_cubin(image), self.contexts[-1] - CONTEXT_BASE
+        facts, device = read_cubin(image), self.contexts[-1] % CONTEXT_BASE
         if not parse_target(facts.target).runs_on(self.gpus[device].capability):
             return NO_BINARY
         if symbol.decode() not in facts.kernels:
@@ -193,9 +199,34 @@ class RecordingDriver:
     def cuPointerGetAttribute(self, out, key, address):
         out[0] = 0  # its device
 
-    @exported(c_void_p, c_int, c_int)
-    def cuFuncSetAttribute(self, function, key, value):
-        _, _, kernel, device, _ = record = self.functions[function - 1]
+    @exported(c_uint, POINTER(c_int), POINTER(POINTER(c_uint64)), c_uint64)
+    def cuPointerGetAttributes(self, count, keys, out, address):
+        out[0][0] = address if address in self.pinned else 0
+
+    @exported(c_void_p, POINTER(c_void_p))
+    def cuStreamGetCtx(self, stream, out):
+        out[0] = self.stream_contexts.get(stream, self.contexts[-1])
+
+    @exported(POINTER(c_uint64), POINTER(c_uint64), c_void_p, c_char_p)
+    def cuLibraryGetGlobal(self, address, size, library, name):
+        if b"\0%s\0" % name not in self.images[library - 1]:
+            return NOT_FOUND
+        address[0], size[0] = 0xD000, 16
+        return 0
+
+    @exported(POINTER(c_int), c_void_p, c_int, c_uint64)
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, shared):
+        out[0] = min(32, THREADS_PER_SM // threads, 228 * 1024 // (shared + 1024))
+
+    @exported(POINTER(c_int), c_int, c_void_p, c_int)
+    def cuKernelGetAttribute(self, out, key, handle, device):
+        kernel = self.functions[handle - 1][2]
+        threads = math.prod(kernel.max_block or [1024])
+        out[0] = {MAX_THREADS: threads, STATIC_SHARED: kernel.static_shared_bytes}[key]
+
+    @exported(c_int, c_int, c_void_p, c_int)
+    def cuKernelSetAttribute(self, key, value, handle, device):
+        _, _, kernel, _, _ = record = self.functions[handle - 1]
         if key == MAX_DYNAMIC_SHARED:
             record[4] = value
             return (
@@ -226,17 +257,22 @@ class RecordingDriver:
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         symbol, image, kernel, device, dynamic = self.functions[function - 1]
         config = config[0]
-        if self.contexts[-1:] != [CONTEXT_BASE + device]:
+        context = self.stream_contexts.get(config.stream) or (self.contexts or [0])[-1]
+        if not context or context % CONTEXT_BASE != device:
             return INVALID_CONTEXT
-        if self.fail_launch_with or config.shared > dynamic:
-            return self.fail_launch_with or INVALID_VALUE
         options = {a.id: tuple(a.value[:3]) for a in config.attributes[: config.count]}
+        if (
+            self.fail_launch_with
+            or config.shared > dynamic
+            or math.prod(config.block) > math.prod(kernel.max_block or [1024])
+            or (COOPERATIVE in options and math.prod(config.grid) > 32 * SMS)
+        ):
+            return self.fail_launch_with or INVALID_VALUE
         sizes = zip(itertools.count(), kernel.parameter_sizes)
         arguments = [ctypes.string_at(parameters[i], size) for i, size in sizes]
         shape = (tuple(config.grid), tuple(config.block), config.shared, config.stream or 0)
-        self.launches.append(
-            Launch(symbol, image, device, *shape, options.get(CLUSTER), PDL in options, arguments)
-        )
+        chosen = (options.get(CLUSTER), PDL in options, COOPERATIVE in options)
+        self.launches.append(Launch(symbol, image, device, *shape, *chosen, context, arguments))
         return 0
 
 
@@ -249,11 +285,8 @@ class PosingTensors:
         self.places, self.streams = {}, {}
         api = ctypes.pythonapi
         get = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", api))
-        new = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
-            ("PyCapsule_New", api)
-        )
-        self._name = b"dlpack_exchange_api"
-        real = (c_void_p * 7).from_address(get(torch.Tensor.__dlpack_c_exchange_api__, self._name))
+        capsule = torch.Tensor.__dlpack_c_exchange_api__
+        real = (c_void_p * 7).from_address(get(capsule, b"dlpack_exchange_api"))
         describe_type = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, POINTER(c_int))
         real_describe = describe_type(real[5])
 
@@ -271,10 +304,8 @@ class PosingTensors:
 
         stream_type = ctypes.PYFUNCTYPE(c_int, c_int, c_int, POINTER(c_void_p))
         self._callbacks = (describe_type(describe), stream_type(current_stream))
-        self._table = (c_void_p * 7)(
-            *real[:5], *(ctypes.cast(c, c_void_p) for c in self._callbacks)
-        )
-        torch.Tensor.__dlpack_c_exchange_api__ = new(self._table, self._name, None)
+        # In place, since the launcher may have looked the table up already.
+        real[5:] = [ctypes.cast(callback, c_void_p).value for callback in self._callbacks]
 
     def place(self, tensor, device):
         self.places[tensor.data_ptr()] = (1, 0) if device == "cpu" else (2, device)
