@@ -12,7 +12,8 @@ def check(pack: Pack, entry: KernelEntry) -> None:
     kernel = pack.select(entry.op, name=entry.name, n=n)
     dtype = torch.bfloat16 if kernel.attributes.get("dtype") == "bf16" else torch.float32
     x, y = torch.randn(2, 4096, dtype=dtype, device="cuda")
-    grid = -(-n // (entry.launch.block[0] * kernel.attributes.get("width", 1)))
+    threads, _, _ = entry.launch.block or (1, 1, 1)
+    grid = -(-n // (threads * int(kernel.attributes.get("width", 1))))
     expected = y.clone()  # past n, nothing may change
     if entry.op == "saxpy":
         expected[:n] += 2 * x[:n]

@@ -1,4 +1,4 @@
-"""The facts that a cubin, an ELF file, states about itself."""
+"""The facts that a cubin, which is an ELF file, or PTX states about itself."""
 
 import io
 import re
@@ -16,6 +16,9 @@ from kernel_manifest.targets import Version
 _MAX_THREADS, _REQUIRED_THREADS, _PARAMETER, _CLUSTER, _LARGE_PARAMETER = 5, 0x10, 0x17, 0x3D, 0x45
 _SIZED_RECORD = 4
 _RESERVED_SHARED = 1024  # from sm_90 on, a kernel's shared section includes the system's part
+
+_PTX_ENTRY = re.compile(r"\.entry ([\w$]+)\(([^()]*)\)([^{};()]*)\{")
+_PTX_PARAMETER = re.compile(r"\.[busf](8|16|32|64)\b[^,[]*(?:\[(\d{1,9})\])?")
 
 Dim3 = tuple[int, int, int]
 
@@ -47,6 +50,35 @@ def read_cubin(data: bytes) -> CubinFacts:
         raise
     except Exception as error:  # on damaged input, pyelftools raises errors of many types
         raise CubinError(f"the cubin is truncated or damaged ({error!r:.200})") from None
+
+
+def read_image(data: bytes) -> CubinFacts:
+    """Of a cubin, or of PTX, whose static shared memory is not known until it is compiled."""
+    machine = re.search(rb"^\.target (sm_(\d+)(\d)\w*)", data, re.MULTILINE)
+    if data.startswith(b"\x7fELF") or not machine:
+        return read_cubin(data)
+    text = data.decode(errors="replace")
+    toolkit = re.search(r"release (\d+\.\d)", text)
+    return CubinFacts(
+        Version(int(machine[2]), int(machine[3])),
+        f"compute_{machine[1][3:].decode()}",
+        toolkit[1] if toolkit else None,
+        {entry[1]: _ptx_kernel(entry[2], entry[3]) for entry in _PTX_ENTRY.finditer(text)},
+        {},
+    )
+
+
+def _ptx_kernel(parameters: str, directives: str) -> KernelFacts:
+    def extents(name: str) -> Dim3 | None:
+        if not (found := re.search(rf"\.{name} (\d{{1,9}}(?:, *\d{{1,9}})*)", directives)):
+            return None
+        x, y, z, *_ = [*map(int, found[1].split(",")), 1, 1]
+        return x, y, z
+
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in _PTX_PARAMETER.findall(parameters)]
+    exact = extents("reqntid")
+    bound, cluster = exact or extents("maxntid"), extents("reqnctapercluster")
+    return KernelFacts(tuple(sizes), 0, bound, cluster, bool(exact))
 
 
 def _read(data: bytes) -> CubinFacts:

@@ -141,9 +141,12 @@ def _role_fault(p: Parameter, earlier: Mapping[str, Parameter], depth: int) -> s
         return "only a field takes `offset` or `bits`"
     if (p.derived or p.folded) and (depth or p.shape or p.type not in INTEGERS):
         return "only an integer parameter, and no field, can be `derived` or `folded`"
+    if p.unused and (depth or p.shape or p.type not in POINTERS):
+        return "only a pointer parameter, and no field, can be `unused`"
     if p.derived:
         source = earlier.get(p.derived.parameter)
-        if p.folded or not source or source.shape or source.type not in (*POINTERS, "tensor_map"):
+        takes_tensor = source and source.type in (*POINTERS, "tensor_map")
+        if p.folded or not (source and takes_tensor) or source.shape or source.unused:
             return "`derived` must name an earlier parameter that is a pointer or a tensor_map"
     return None
 

@@ -27,7 +27,7 @@ from kernel_manifest.schema import (
     VersionText,
 )
 
-_RESERVED = frozenset((*ENTRY_KEYS, "device"))  # `device` is an argument of `select`
+RESERVED_KEYS = frozenset((*ENTRY_KEYS, "device"))  # `device` is an argument of `select`
 _BLOCK_THREADS = 1024
 _TEXT_KEYS = ("op", "symbol", "signature", "target", "toolkit")
 _TEXT, _KIND = attrgetter(*_TEXT_KEYS), attrgetter(*_TEXT_KEYS, "launch.block", "quirks")
@@ -78,7 +78,7 @@ def manifest_problems(manifest: Manifest) -> Iterator[Problem]:
     yield from _rules_problems(manifest.quirks)
     sizes = {kernel.sha256: kernel.size for kernel in kernels}
     if (
-        keys & _RESERVED
+        keys & RESERVED_KEYS
         or len({kernel.name for kernel in kernels}) < len(kernels)
         or (len(sizes) < len(kernels) and any(sizes[k.sha256] != k.size for k in kernels))
         or any(_kernels_problems(kinds, manifest))
@@ -107,8 +107,8 @@ def _entry_problems(
         yield "signature", f"{kernel.signature!r} is not in $.signatures"
     if math.prod(kernel.launch.block or ()) > _BLOCK_THREADS:
         yield "launch.block", f"a block has at most {_BLOCK_THREADS} threads"
-    if not kernel.attributes.keys().isdisjoint(_RESERVED):
-        yield "attributes", f"these names are reserved: {', '.join(sorted(_RESERVED))}"
+    if not kernel.attributes.keys().isdisjoint(RESERVED_KEYS):
+        yield "attributes", f"these names are reserved: {', '.join(sorted(RESERVED_KEYS))}"
     for quirk in kernel.quirks:
         if quirk not in quirk_ids:
             yield "quirks", f"{quirk!r} has no rule in $.quirks; add one that gives the reason"

@@ -98,6 +98,7 @@ class Parameter(Record, frozen=True):
     format: MapFormat | None = None
     derived: Derived | None = None  # the launcher works it out, so a caller leaves it out
     folded: bool = False  # compiled in: it is given and checked, and not passed
+    unused: bool = False  # a pointer that the kernel never reads: it gets zero, and is not given
 
 
 class Launch(Record, frozen=True):

@@ -4,16 +4,24 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Literal, NamedTuple
 
 from kernel_manifest import quirks
 from kernel_manifest.errors import NoCubinError, NoKernelError, OldDriverError
 from kernel_manifest.schema import Attribute, KernelEntry, Manifest, QuirkRule
-from kernel_manifest.targets import Gpu, driver_needed, parse_cuda_version, parse_target
+from kernel_manifest.targets import (
+    Gpu,
+    Version,
+    describe_driver,
+    oldest_driver,
+    parse_cuda_version,
+    parse_target,
+)
 
-Cause = Literal["attribute", "target", "shared_memory", "driver", "shape", "quirk"]
+Cause = Literal["attribute", "target", "shared_memory", "driver", "shape", "quirk", "last_resort"]
 _REASONS_SHOWN = 8
+_PTX_CHOSEN = "PTX, as the last resort: no cubin fits, so the driver compiles it when it is loaded"
 
 
 class Rejection(NamedTuple):
@@ -46,7 +54,9 @@ class Explanation:
 
     def verdicts(self) -> list[tuple[KernelEntry, str, str]]:
         """For each kernel: chosen, outranked or the cause of its rejection, and the reason."""
-        rows: list[tuple[KernelEntry, str, str]] = [(k, "chosen", "") for k in self.eligible[:1]]
+        rows: list[tuple[KernelEntry, str, str]] = [
+            (k, "chosen", _PTX_CHOSEN * parse_target(k.target).is_ptx) for k in self.eligible[:1]
+        ]
         tuned = self.tuned and "slower when tuned"
         rows += [(k, "outranked", tuned or _outranked(k, rows[0][0])) for k in self.eligible[1:]]
         return [*rows, *self.rejected]
@@ -67,11 +77,11 @@ class Explanation:
                 f"no cubin for this GPU: {self.heading} is built only for {targets}. "
                 "Use a newer pack, or add this GPU's target to its pack.toml and build it"
             )
-        old = [r.kernel.toolkit for r in native if r.cause == "driver"]
+        old = [_driver_for(r.kernel) for r in native if r.cause == "driver"]
         if old and all(r.cause in ("driver", "shared_memory") for r in native):
             raise OldDriverError(
                 f"the driver is too old: {self.heading} needs a driver for "
-                f"{driver_needed(min(old, key=parse_cuda_version))} or newer. Upgrade the NVIDIA "
+                f"{describe_driver(min(old))} or newer. Upgrade the NVIDIA "
                 "driver, or build the pack with an older toolkit"
             )
         closest = native or self.rejected
@@ -126,17 +136,12 @@ class Selector:
         for key in attributes.intersection(wanted):
             likely = [kernel for kernel in likely if kernel.attributes.get(key) == wanted[key]]
         eligible = sorted(filterfalse(reject, likely), key=_rank, reverse=True)
-        rejected = filter(None, map(reject, kernels))
+        rejected: Iterable[Rejection] = filter(None, map(reject, kernels))
+        if cubins := [k for k in eligible if not parse_target(k.target).is_ptx]:
+            ptx = (k for k in eligible if parse_target(k.target).is_ptx)
+            spare = (Rejection(k, "last_resort", "is PTX, and a cubin fits") for k in ptx)
+            eligible, rejected = cubins, chain(spare, rejected)
         return Explanation(self.manifest.label, op, gpu, dict(query), eligible, rejected)
-
-    def always_blocks(self, kernel: KernelEntry, gpu: Gpu) -> bool:
-        """Whether a quirk rule hits the kernel on this GPU at every shape."""
-        return any(
-            not rule.when.shape
-            and quirks.applies(rule.when, self.manifest.name, gpu, {})
-            and quirks.names(rule, kernel)
-            for rule in self.rules
-        )
 
 
 def require_any(manifest: Manifest, gpu: Gpu) -> None:
@@ -165,9 +170,13 @@ def by_machine(kernel: KernelEntry, gpu: Gpu) -> Rejection | None:
     if gpu.shared_bytes is not None and shared > gpu.shared_bytes:
         reason = f"needs {shared} bytes of shared memory, and the GPU has {gpu.shared_bytes}"
         return Rejection(kernel, "shared_memory", reason)
-    if not gpu.loads(kernel.toolkit):
-        return Rejection(kernel, "driver", f"needs a driver for {driver_needed(kernel.toolkit)}")
+    if gpu.driver is not None and gpu.driver < (oldest := _driver_for(kernel)):
+        return Rejection(kernel, "driver", f"needs a driver for {describe_driver(oldest)}")
     return None
+
+
+def _driver_for(kernel: KernelEntry) -> Version:
+    return oldest_driver(kernel.toolkit, parse_target(kernel.target).is_ptx)
 
 
 def _by_attribute(kernel: KernelEntry, wanted: Mapping[str, Attribute]) -> Rejection | None:

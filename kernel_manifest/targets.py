@@ -92,9 +92,12 @@ def oldest_driver(toolkit: str, ptx: bool = False) -> Version:
     return version if ptx else Version(version.major, 0)
 
 
-def driver_needed(toolkit: str, ptx: bool = False) -> str:
-    """Names the oldest driver that loads this toolkit's cubins, or its PTX."""
-    first = oldest_driver(toolkit, ptx)
+def driver_needed(toolkit: str) -> str:
+    """Names the oldest driver that loads this toolkit's cubins."""
+    return describe_driver(oldest_driver(toolkit))
+
+
+def describe_driver(first: Version) -> str:
     return f"CUDA {first}" + (f" (release {_RELEASES[first]})" if first in _RELEASES else "")
 
 
@@ -131,9 +134,9 @@ class Gpu:
             multiprocessors=multiprocessors,
         )
 
-    def loads(self, toolkit: str, ptx: bool = False) -> bool:
-        """Whether the driver is new enough for this toolkit's cubins, or for its PTX."""
-        return self.driver is None or self.driver >= oldest_driver(toolkit, ptx)
+    def loads(self, toolkit: str) -> bool:
+        """Whether the driver is new enough for this toolkit's cubins."""
+        return self.driver is None or self.driver >= oldest_driver(toolkit)
 
     def __str__(self) -> str:
         driver = f", driver for CUDA {self.driver}" if self.driver else ""

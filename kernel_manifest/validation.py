@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from kernel_manifest import quirks
-from kernel_manifest.cubin import CubinFacts, KernelFacts, read_cubin
+from kernel_manifest.cubin import CubinFacts, KernelFacts, read_image
 from kernel_manifest.errors import CubinError, CubinLoaderError, OversizeError, Problem
 from kernel_manifest.parameters import layout, passed
 from kernel_manifest.schema import KernelEntry, Manifest, Parameter
@@ -43,8 +43,9 @@ def pack_problems(manifest: Manifest) -> Iterator[Problem]:
                 f"op {op} has no kernel that runs on {capability} within its shared memory; "
                 "add a target for it, or take the GPU off this list",
             )
+    kernels = quirks.KernelIndex(manifest.kernels)
     for index, rule in enumerate(manifest.quirks):
-        if mistake := quirks.likely_mistake(rule, manifest):
+        if mistake := quirks.likely_mistake(rule, manifest, kernels):
             yield Problem(f"$.quirks[{index}]", f"hits nothing: {mistake}")
 
 
@@ -57,7 +58,7 @@ def _entry_findings(
         yield "sha256", f"does not match the cubin, whose hash is {actual}"
         return
     try:
-        yield from fact_findings(kernel, signature, read_cubin(cubin))
+        yield from fact_findings(kernel, signature, read_image(cubin))
     except CubinError as error:
         yield "sha256", str(error)
 
@@ -82,8 +83,7 @@ def missing_symbol(symbol: str, facts: CubinFacts) -> str:
 
 def _origin_findings(kernel: KernelEntry, facts: CubinFacts) -> Iterator[Finding]:
     wrong_number = facts.capability != parse_target(kernel.target).capability
-    # PTX names the machine that it was written for.
-    if wrong_number or facts.target not in (None, kernel.target.replace("compute", "sm")):
+    if wrong_number or facts.target not in (None, kernel.target):
         built_for = facts.target or facts.capability
         yield "target", f"is {kernel.target}, and the cubin is built for {built_for}"
     if facts.toolkit not in (None, kernel.toolkit):
@@ -114,7 +114,8 @@ def _launch_findings(kernel: KernelEntry, facts: KernelFacts) -> Iterator[Findin
         yield "launch.block", f"exceeds the kernel's bound of {math.prod(facts.max_block)} threads"
     if facts.cluster not in (None, launch.cluster):
         yield "launch.cluster", f"is {launch.cluster}, and the kernel demands {facts.cluster}"
-    if launch.static_shared_bytes != facts.static_shared_bytes:
+    is_known = not parse_target(kernel.target).is_ptx
+    if is_known and launch.static_shared_bytes != facts.static_shared_bytes:
         yield (
             "launch.static_shared_bytes",
             f"is {launch.static_shared_bytes}, and the kernel has {facts.static_shared_bytes}",

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -124,6 +125,14 @@ def test_a_defect_fails_the_build_and_writes_nothing(tmp_path, old, new, source,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.nvcc
+def test_one_kernel_can_have_its_own_flags_and_accept_spills(tmp_path):
+    own = 'allow_spills = true\nflags = ["-DOWN"]\n'
+    source = f"#ifdef OWN{SPILLS}#endif"
+    pack = write_pack(tmp_path / "pack", RECIPE.replace("[1, 2]", "[1]") + own, source)
+    assert builder.build(pack, tmp_path / "out").compiled == 1
+
+
 def test_a_table_in_a_matrix_sets_several_attributes(tmp_path):
     pairs = 'value = [1, 2], kind = [{ a = 3, b = "x" }, { a = 4, b = "y" }]'
     _, variants = read_recipe(
@@ -193,7 +202,40 @@ class TestArtifacts:
 
     @pytest.mark.nvcc
     def test_rebuild_to_the_same_cubins(self, tmp_path):
-        shipped = open_pack(self.folder / "example-1.0.json").manifest
+        shipped = open_pack("example").manifest
         if nvcc.Nvcc.find().version not in shipped.compilers:
             pytest.skip(f"they were built by nvcc {shipped.compilers[0]}")
         assert builder.build(ROOT / "packs" / "example", tmp_path).manifest == shipped
+
+
+class TestTheReleasedRecipe:
+    """example-1.0, with its macros and its declared signatures."""
+
+    @pytest.fixture
+    def pack(self, tmp_path):
+        return shutil.copytree(ROOT / "tests/authoring/example-1.0", tmp_path / "pack")
+
+    @pytest.mark.parametrize(
+        ("file", "old", "new", "message"),
+        [
+            ("add.cu", "a + b", "b + a", "older than the sources of 4 cubins"),
+            ("pack.toml", "priority = 1", "priority = 2", "does not match"),
+            ("pack.toml", "align = 16", "align = 8", "does not match"),
+        ],
+    )
+    def test_is_checked_against_its_version_1_manifest(self, pack, file, old, new, message):
+        assert builder.check(pack, ROOT / "artifacts").schema_version == 1
+        (pack / file).write_text((pack / file).read_text().replace(old, new))
+        with pytest.raises(BuildError, match=message):
+            builder.check(pack, ROOT / "artifacts")
+
+    @pytest.mark.nvcc
+    def test_builds_to_the_same_cubins(self, pack, tmp_path):
+        recipe = (pack / "pack.toml").read_text()  # one target shows as much as four
+        recipe = re.sub("gpus = .*", "", re.sub("targets = .*", 'targets = ["sm_90"]', recipe))
+        (pack / "pack.toml").write_text(recipe)
+        built = builder.build(pack, tmp_path / "out")
+        shipped = open_pack(ROOT / "artifacts/example-1.0.json").manifest
+        assert (built.compiled, built.warnings) == (5, [])
+        if built.manifest.compilers == shipped.compilers:
+            assert {k.sha256 for k in built.manifest.kernels} < {k.sha256 for k in shipped.kernels}

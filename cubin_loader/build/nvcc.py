@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cubin_loader.errors import BuildError
-from kernel_manifest.targets import parse_cuda_version
 
 # ptxas reports these as information, and exits 0.
 _DEFECTS = {
@@ -49,10 +48,6 @@ class Nvcc:
             "nvcc was not found. Install cubin-loader with its `build` extra, "
             "or put a CUDA toolkit's nvcc on PATH"
         )
-
-    @property
-    def takes_random_seed(self) -> bool:
-        return parse_cuda_version(self.version) >= (12, 9)
 
     def run(self, name: str, options: Sequence[str | Path], folder: Path) -> str:
         """Returns what the tools said. `name` is the kernel to blame if they fail."""

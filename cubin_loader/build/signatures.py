@@ -101,7 +101,7 @@ def _held_against(declared: Signature, compiled: Signature, toolkit: str, warn: 
 def _compare(declared: Parameter, compiled: Parameter, toolkit: str, warn: Warn) -> set[str]:
     """Compares leaf by leaf, so structs may be grouped otherwise. Returns the paths to const."""
     size, true_size = layout(declared, toolkit).size, layout(compiled, toolkit).size
-    ours, theirs = (list(_leaves(p, p.name, 0, toolkit)) for p in (declared, compiled))
+    ours, theirs = (list(leaves(p, p.name, 0, toolkit)) for p in (declared, compiled))
     wrong_size = ValueError(
         f"parameter {declared.name} ({declared.type}) takes {size} bytes, "
         f"and the kernel's ({compiled.type}) takes {true_size}"
@@ -157,7 +157,7 @@ def _is_integer(kind: str) -> bool:
     return kind.startswith(("i", "u", "bool")) or kind in POINTERS
 
 
-def _leaves(parameter: Parameter, path: str, start: int, toolkit: str) -> Iterator[Leaf]:
+def leaves(parameter: Parameter, path: str, start: int, toolkit: str) -> Iterator[Leaf]:
     item = layout(replace(parameter, shape=()), toolkit)
     for index in range(math.prod(parameter.shape)):
         here, offset = f"{path}[{index}]" if parameter.shape else path, start + index * item.size
@@ -165,4 +165,4 @@ def _leaves(parameter: Parameter, path: str, start: int, toolkit: str) -> Iterat
             yield Leaf(here, offset, item.size, parameter)
             continue
         for field, place in zip(parameter.fields, item.field_offsets, strict=True):
-            yield from _leaves(field, f"{here}.{field.name}", offset + place, toolkit)
+            yield from leaves(field, f"{here}.{field.name}", offset + place, toolkit)

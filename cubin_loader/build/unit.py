@@ -11,6 +11,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from cubin_loader.build.recipe import PLAIN_PATH, RECIPE_FILE
 from cubin_loader.build.variants import macro
 from cubin_loader.errors import BuildError
 from kernel_manifest.cubin import CubinFacts, read_cubin
+from kernel_manifest.errors import CubinError
 from kernel_manifest.schema import Parameter
 from kernel_manifest.targets import parse_target
 
@@ -50,7 +52,10 @@ def compile_unit(unit: Unit, compiler: nvcc.Nvcc, files: Files) -> tuple[list[Co
 
 def read_prebuilt(unit: Unit, files: Files) -> tuple[list[Compiled], list[str]]:
     cubin = files.path(unit.setting.source).read_bytes()
-    facts = read_cubin(cubin)
+    try:
+        facts = read_cubin(cubin)
+    except CubinError as error:
+        raise BuildError(f"{unit.setting.source}: {error}") from None
     found = [Compiled(cubin, job.variant.symbol, facts, None, {}) for job in unit.jobs]
     return found, [unit.setting.source]
 
@@ -62,19 +67,19 @@ class _Compilation:
         self.label = self.jobs[0].name + (" or a neighbour" if len(self.jobs) > 1 else "")
         # A plain name may be that of an extern "C" kernel in any namespace, so it is not asked for.
         names = [v.symbol for _, v in self.jobs if not _LINKER_NAME.fullmatch(v.symbol)]
-        self.questions = dict.fromkeys(names, "auto*") | {
-            expression: "long long" for job in self.jobs for expression in _expressions(job)
-        }
+        # There is always a question. In a file that defines nothing with external linkage, nvcc
+        # puts a random number into private names, and before 12.9 it has no -frandom-seed.
+        numbers = ["0", *(expression for job in self.jobs for expression in _expressions(job))]
+        self.questions = dict.fromkeys(names, "auto*") | dict.fromkeys(numbers, "long long")
+        self.in_cubin: set[str] = set()  # names of __device__ constants
         self.machine = self.setting.target.replace("compute", "sm")
         self.virtual = self.machine.replace("sm", "compute")
         source, flags = self.setting.source.strip("<>"), self.setting.flags
         self.options = [
             f"-gencode=arch={self.virtual},code={self.virtual}",
             *([] if any("std=" in flag for flag in flags) else ["-std=c++20"]),
-            # Names with internal linkage hold a hash of this path, which by default is absolute,
-            # and in a file with only templates a random number too.
+            # Names with internal linkage hold a hash of this path, which by default is absolute.
             f"-Xcicc=--orig_src_path_name,{source}",
-            *([f"-frandom-seed={source}"] if compiler.takes_random_seed else []),
             *flags,
         ]
 
@@ -87,7 +92,8 @@ class _Compilation:
         _, probes, _ = self._front_end("probe", probe.of(text), "-G", "-w")
         debug, _ = self._assemble(self.label, "probe", "-G")
         signatures = dwarf.read_signatures(debug, probes)
-        values = {q: int(a) for q, a in answers.items() if self.questions[q] == "long long"}
+        numbers = {code for code, kind in self.questions.items() if kind == "long long"}
+        values = {code: int(answers[code]) for code in numbers - self.in_cubin}
         found, cubins = [], {}
         for (name, variant), symbol, twin in zip(self.jobs, symbols, probes, strict=True):
             only = (f"-Xptxas=-e={symbol}",) if self.setting.instances else ()
@@ -98,7 +104,9 @@ class _Compilation:
             cubin, report, facts = cubins[only]
             if not variant.kernel.allow_spills:
                 nvcc.check_spills(name, symbol, report)
-            blob = ptx.encode() if parse_target(self.setting.target).is_ptx else cubin
+            blob = cubin
+            if parse_target(self.setting.target).is_ptx:  # the cubin only stands in for its facts
+                blob, facts = ptx.encode(), replace(facts, target=self.setting.target)
             found.append(Compiled(blob, symbol, facts, signatures.get(twin), values))
         return found, names
 
@@ -124,16 +132,18 @@ class _Compilation:
             search.append(f"-I{name}")
         output = self.scratch / "unit.ii"
         options = ["-E", f"--pre-include={macros}", *search, *self.options]
-        self.compiler.run(self.label, [*options, unit, "-o", output], self.files.folder)
+        renamed[f"{self.scratch}/"] = _SCRATCH
+        try:
+            self.compiler.run(self.label, [*options, unit, "-o", output], self.files.folder)
+        except BuildError as error:
+            raise BuildError(os.fsdecode(_rename(os.fsencode(error.args[0]), renamed))) from None
         text = output.read_bytes()
-        renamed[os.fsdecode(preprocessed.toolkit_headers(text))] = _TOOLKIT
-        for place, name in (renamed | {f"{self.scratch}/": _SCRATCH}).items():
-            text = text.replace(os.fsencode(place), os.fsencode(name))
+        text = _rename(text, {os.fsdecode(preprocessed.toolkit_headers(text)): _TOOLKIT} | renamed)
         for index, code in enumerate(self.questions):
-            if preprocessed.defines_device_variable(text, code):  # the cubin will have its value
-                text = re.sub(
-                    rb"%b%d\s*=[^;]*" % (_QUESTION.encode(), index), b"unasked_%d" % index, text
-                )
+            if preprocessed.defines_device_variable(text, code):  # which C++ cannot evaluate
+                question = b"%b%d" % (_QUESTION.encode(), index)
+                text = re.sub(question + rb"\s*=[^;]*", question, text)
+                self.in_cubin.add(code)
         return text
 
     def _check_macros(self, names: list[str]) -> None:
@@ -158,7 +168,8 @@ class _Compilation:
         (self.scratch / f"{stem}.cup").write_bytes(text)
         path = self.scratch / f"{stem}.ptx"
         options = ["-ptx", *self.options, *more, path.with_suffix(".cup"), "-o", path]
-        self.compiler.run(self.label, options, self.files.folder)
+        # Debug information names the working folder, and nvcc does not escape it.
+        self.compiler.run(self.label, options, self.scratch if more else self.files.folder)
         ptx, asked = path.read_text(encoding="utf-8", errors="replace"), list(self.questions)
         answers = {asked[int(index)]: answer or "0" for index, answer in _ANSWER.findall(ptx)}
         if ".debug_info" not in ptx:  # which would refer to them
@@ -172,6 +183,12 @@ class _Compilation:
         options = ["-cubin", target, "-Xptxas=-v", *flags, f"{stem}.ptx", "-o", output.name]
         report = self.compiler.run(name, options, self.scratch)
         return output.read_bytes(), report
+
+
+def _rename(text: bytes, names: Mapping[str, str]) -> bytes:
+    for place, name in names.items():
+        text = text.replace(os.fsencode(place), os.fsencode(name))
+    return text
 
 
 def _expressions(job: Job) -> Iterator[str]:

@@ -1,8 +1,7 @@
-"""`build`, `validate`, `qualify`, `publish` and `schema`: the commands for a pack's author."""
+"""`build`, `validate`, `qualify` and `schema`: the commands for a pack's author."""
 
 import os
 import sys
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
@@ -13,17 +12,15 @@ from cubin_loader import qualify as qualifying
 from cubin_loader.build import builder
 from cubin_loader.build.nvcc import Nvcc
 from cubin_loader.catalog import open_catalog
-from cubin_loader.cli import common
+from cubin_loader.cli import common, releasing
 from cubin_loader.cli.common import JsonOption, PackArgument
 from cubin_loader.errors import SettingsError
 from cubin_loader.runtime.devices import gpu_of
-from cubin_loader.settings import Settings, resolve
 from cubin_loader.store import publishing
-from cubin_loader.store.manifests import open_manifest
 from cubin_loader.store.sources import Folder
 from kernel_manifest import Manifest, documents, json_schema
 from kernel_manifest.errors import ManifestError, Problem
-from kernel_manifest.source_layout import digest, qualified_file
+from kernel_manifest.source_layout import qualified_file
 
 ManifestArgument = Annotated[str, typer.Argument(help="A manifest, with its blobs beside it.")]
 
@@ -65,18 +62,12 @@ def build(
     )
 
 
-def _as_author() -> Settings:
-    """Nothing is launched, so the rules on what may run do not apply."""
-    return replace(resolve(), trust="any", lock=None)
-
-
 def validate(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
     """Check a manifest, and hold each entry against its cubin."""
-    settings = _as_author()
     try:
-        opened = open_manifest(manifest, settings, refresh=True)
+        opened, settings = releasing.open_as_author(manifest)
         documents.decode_json(opened.data, Manifest, opened.request.address)  # finds repeated keys
-        publishing.prepare(opened, (), settings)
+        publishing.checked_blobs(opened, settings)
     except ManifestError as error:
         problems = error.problems or (Problem("$", str(error)),)
         found = {"valid": False, "problems": [problem._asdict() for problem in problems]}
@@ -84,35 +75,6 @@ def validate(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
         raise typer.Exit(1) from None
     summary = f"{opened.manifest.label} is valid: {len(opened.manifest.kernels)} kernels"
     common.report(as_json, {"valid": True, "problems": []}, summary)
-
-
-def publish(
-    manifest: ManifestArgument,
-    to: Annotated[
-        str | None, typer.Option(help="A folder, or a bucket such as s3://name/packs.")
-    ] = None,
-    wheel: Annotated[Path | None, typer.Option(help="A folder for a data-only wheel.")] = None,
-    sign: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="KEY.pem", help="Sign with this Ed25519 private key."),
-    ] = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Validate a pack, and add it to a source or write it as a wheel."""
-    if not to and not wheel:
-        raise SettingsError("say where to publish: --to FOLDER_OR_BUCKET, --wheel FOLDER, or both")
-    settings = _as_author()
-    release = publishing.prepare(
-        open_manifest(manifest, settings, refresh=True), sign or (), settings
-    )
-    found = {"sha256": digest(release.data)}
-    if to:
-        with common.progress("Publishing") as advance:
-            address = publishing.publish(release, to, settings, advance)
-        found["manifest"] = f"{address}#sha256={found['sha256']}"
-    if wheel:
-        found["wheel"] = str(publishing.write_wheel(release, wheel))
-    common.report(as_json, found, *(value for key, value in found.items() if key != "sha256"))
 
 
 def qualify(

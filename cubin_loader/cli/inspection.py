@@ -9,6 +9,7 @@ from cubin_loader.catalog import open_catalog
 from cubin_loader.cli import common
 from cubin_loader.cli.common import DriverOption, GpuOption, JsonOption, PackArgument
 from cubin_loader.errors import SettingsError
+from cubin_loader.pack import open_pack
 from cubin_loader.settings import resolve
 from cubin_loader.store import installed
 from kernel_manifest.schema import Attribute
@@ -90,11 +91,11 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Show which kernel is chosen, and why each of the others lost."""
-    catalog = open_catalog(pack, allow=allow or ())
-    kernels = catalog.selector.ops.get(op, [])
+    opened = open_pack(pack, allow_quirks=allow or ())
+    kernels = [kernel for kernel in opened.manifest.kernels if kernel.op == op]
     texts = {key for k in kernels for key, value in k.attributes.items() if isinstance(value, str)}
     values = dict(_pair(item, texts) for item in query or ())
-    explanation = catalog.selector.explain(op, common.machine(gpu, driver), values)
+    explanation = opened.explain(op, device=common.machine(gpu, driver), **values)
     verdicts = explanation.verdicts()
     common.report(
         as_json,
@@ -112,7 +113,11 @@ def _pair(item: str, text_keys: set[str]) -> tuple[str, Attribute]:
     key, equals, text = (part.strip() for part in item.partition("="))
     if not (key and equals and text):
         raise SettingsError(f"{item!r} is not KEY=VALUE; write it like n=1024, with no spaces")
+    if key == "device":
+        raise SettingsError("device is no attribute; name the GPU with --gpu, such as --gpu 9.0")
     if key not in text_keys and text.lower() in ("true", "false"):
         return key, text.lower() == "true"
-    is_number = key not in text_keys and re.fullmatch(r"-?[0-9]{1,18}", text)
-    return key, int(text) if is_number else text
+    if key not in text_keys and re.fullmatch(r"-?[0-9]{1,18}", text):
+        return key, int(text)
+    is_float = key not in text_keys and re.fullmatch(r"-?[0-9]*\.?[0-9]+(e[+-]?[0-9]+)?", text)
+    return key, float(text) if is_float else text

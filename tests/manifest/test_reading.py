@@ -29,6 +29,11 @@ def refusal(data):
     return str(caught.value)
 
 
+def with_fields(*fields, **options):
+    fields = [{"name": f"f{index}", "type": "i32"} | own for index, own in enumerate(fields)]
+    return with_parameter(type="struct", fields=fields, **options)
+
+
 def with_parameter(**parameter):
     return document(signatures={"s": [{"name": "p"} | parameter]})
 
@@ -63,6 +68,23 @@ def with_parameter(**parameter):
         (with_parameter(type="float"), "$.signatures.s[0].type: unknown type 'float'"),
         (with_parameter(type="struct"), "a struct needs `fields`"),
         (with_parameter(type="i32", optional=True), "only a pointer"),
+        (with_parameter(type="bytes"), "`size` must be given"),
+        (with_parameter(type="i32", size=8), "only a struct, a union or bytes takes `size`"),
+        (with_parameter(type="i32", const=True), "only a pointer or a tensor_map"),
+        (with_parameter(type="i32", offset=4), "only a field takes `offset`"),
+        (with_parameter(type="f32", values={"a": 1}), "only an integer takes `values`"),
+        (with_parameter(type="f32", folded=True), "only an integer parameter"),
+        (with_parameter(type="i32", unused=True), "only a pointer parameter"),
+        (with_parameter(type="u8", shape=[1 << 40]), "CUDA allows 32764"),
+        (with_parameter(type="tensor_map", format={"element": "x", "box": [8]}), "`format` needs"),
+        (
+            with_parameter(type="i32", derived={"parameter": "p", "property": "shape", "axis": 0}),
+            "must name an earlier parameter",
+        ),
+        (with_fields({"bits": [30, 3]}), "lie within one i32"),
+        (with_fields({"offset": 6}, size=8), "f0 ends past the 8 bytes"),
+        (with_fields({}, {"offset": 2}), "f1 overlaps another field"),
+        (with_fields({"bits": [0, 4]}, {"bits": [3, 4], "offset": 0}), "f1 overlaps"),
         (b"", "is empty"),
         (b"<html>Sign in</html>", "is a web page"),
         (b'{"name": "toy",}', "no trailing commas"),
@@ -104,7 +126,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path):
     [
         ('{"quirks": [], "quirks": []}', "'quirks' appears twice"),
         ('{"quirks": [{"id": "a", "reason": "", "match": {}}]}', "would hit every kernel"),
-        ('{"quirks": [{"id": "a", "reason": "", "when": {"gpu": ["H100"]}}]}', "use gpu_name"),
+        ('{"quirks": [{"id": "a", "reason": "", "when": {"gpu": ["H100"]}}]}', "use gpu_model"),
         ('{"quirks": [{"id": "a", "reason": "", "when": {"gpu": "9.0"}}]}', "expected a list"),
         ('{"schema_version": 3, "quirks": []}', "upgrade cubin-loader"),
     ],

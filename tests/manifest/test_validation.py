@@ -21,8 +21,8 @@ def saxpy():
 def test_a_cubin_states_its_own_facts(saxpy):
     facts = read_cubin(saxpy.fetch())
     assert (facts.capability, facts.target, facts.toolkit) == ((10, 0), "sm_100f", "13.0")
-    assert facts.kernels["saxpy"].parameter_sizes == (8, 8, 4, 8)
-    assert facts.kernels["saxpy"].max_block == (256, 1, 1)
+    assert facts.kernels[saxpy.entry.symbol].parameter_sizes == (8, 8, 4, 8)
+    assert facts.kernels[saxpy.entry.symbol].max_block == (256, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_a_cubin_states_its_own_facts(saxpy):
         ({"target": "sm_90"}, "target", "the cubin is built for sm_100f"),
         ({"target": "sm_100a"}, "target", "the cubin is built for sm_100f"),
         ({"toolkit": "12.9"}, "toolkit", "built by 13.0"),
-        ({"symbol": "daxpy"}, "symbol", "no kernel 'daxpy', only: saxpy"),
+        ({"symbol": "daxpy"}, "symbol", "no kernel 'daxpy', only: _Z5saxpy"),
         (
             {"signature": "add"},
             "signature",
