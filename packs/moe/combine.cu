@@ -1,8 +1,8 @@
 // Sums each token's expert rows in FP32 and in slot order, so that results repeat bit for bit.
 #include "common/numbers.cuh"
 #include "common/ptx.cuh"
+#include "common/row_weight.cuh"
 
-using T = VARIANT_DTYPE;
 constexpr int THREADS = 128;
 constexpr int BATCH = 8;  // rows in flight per thread
 constexpr int LINE = 128, LINE_LANES = LINE / 16;
@@ -15,7 +15,7 @@ struct Combine {
 };
 
 // A token's slots. Lane j holds slot j, and the whole warp makes each call.
-class Slots {
+template <class T> class Slots {
  public:
   __device__ Slots(void* workspace, const Combine& shape)
       : shape_(shape), rows_(at_offset<T>(workspace, shape.expert_rows)) {
@@ -23,6 +23,7 @@ class Slots {
     if (lane >= shape.top_k) return;
     row_ = __ldcg(at_offset<int>(workspace, shape.slot_rows) + slot);
     if (shape.weighted) weight_ = __ldcg(at_offset<float>(workspace, shape.slot_weights) + slot);
+    if constexpr (SPLITS_WEIGHTS<T>) weight_ *= inverse(early_part(weight_));
   }
 
   __device__ Chunk sum(int channel) const {
@@ -77,11 +78,12 @@ class Slots {
 };
 
 // Block (x, y) takes token x, and each of its threads eight channels at a time.
-extern "C" __global__ void __launch_bounds__(THREADS)
+template <class T>
+__global__ void __launch_bounds__(THREADS)
     combine(void* workspace, T* out, const __grid_constant__ Combine shape) {
   let_next_kernel_start();
   // The routing was complete before GEMM1 let GEMM2 start, so it can be read before the wait.
-  const Slots slots(workspace, shape);
+  const Slots<T> slots(workspace, shape);
   out += int64_t{blockIdx.x} * shape.hidden;
   wait_for_previous_kernel();
   constexpr int SPAN = THREADS * 8;

@@ -37,7 +37,43 @@ void every_row_is_covered_once(int rows, int channel_tiles) {
   for (int count : covered) REQUIRE(count == 1);
 }
 
+// FlashInfer's shuffle: in each block, old row r moves to 8 (r mod ways) + r / ways.
+int moved(int row, int ways) {
+  const int within = row % (8 * ways);
+  return row - within + 8 * (within % ways) + within / ways;
+}
+
+// `place(half, channel)` is where a layout stores that row.
+template <class Place> void rows_are_found(RowOrder order, bool gated, Place place) {
+  std::set<int> stored;
+  for (int row = 0; row < 192; ++row) {
+    const int channel = order.channel_of(row, gated), half = weight_row(row, gated).half;
+    REQUIRE(order.stored(row, gated) == place(half, channel));
+    REQUIRE(channel / 16 == weight_row(row, gated).channel / 16);  // the epilogue's reach
+    REQUIRE(!gated || channel == order.channel_of(row ^ 8, gated));
+    // A direct kernel adds a lane's offset to its strip's, and to that of each half of the strip.
+    for (int part : {STRIP, 8}) {
+      REQUIRE(order.stored(row, gated) ==
+              order.stored(row - row % part, gated) + order.stored(row % part, gated));
+    }
+    stored.insert(order.stored(row, gated));
+  }
+  REQUIRE(stored.size() == 192 && *stored.rbegin() == 191);
+}
+
+void row_orders() {
+  rows_are_found({96, 8, 1, 0}, true, [](int h, int c) { return 96 * h + c; });
+  rows_are_found({1, 16, 2, 0}, true, [](int h, int c) { return 2 * c + h; });
+  rows_are_found({96, 8, 1, 1}, true, [](int h, int c) { return moved(96 * h + c, 2); });
+  rows_are_found({8, 16, 1, 1}, true, [](int h, int c) { return moved(2 * c + h, 4); });
+  for (int shuffle : {0, 1, 2}) {
+    rows_are_found({0, 8, 1, shuffle}, false, [&](int, int c) { return moved(c, 1 << shuffle); });
+    for (int c = 0; c < 96; ++c) REQUIRE(unshuffled(shuffled(c, shuffle), shuffle) == c);
+  }
+}
+
 int main() {
+  row_orders();
   for (int rows = 1; rows < 20000; rows += 1 + rows / 200) {
     for (int channel_tiles : {1, 2, 3}) {
       every_row_is_covered_once<16, 1, 16>(rows, channel_tiles);
@@ -52,6 +88,10 @@ int main() {
       const int plain = row * ROW_BYTES + chunk * 16;
       REQUIRE(swizzled(row, chunk) == (plain ^ (plain >> 3 & 0x70)));  // bits 7-9 onto bits 4-6
       places.insert(swizzled(row, chunk));
+    }
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      const int plain = row * 64 + chunk * 16;
+      REQUIRE(swizzled<64>(row, chunk) == (plain ^ (plain >> 3 & 0x30)));  // bits 7-8 onto 4-5
     }
     const WeightRow w = weight_row(row, true);
     REQUIRE(w.channel == weight_row(row ^ 8, true).channel);

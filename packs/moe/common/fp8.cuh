@@ -7,21 +7,33 @@
 constexpr int FP8_GROUP = 128;
 constexpr int GROUP_LANES = FP8_GROUP / 8;  // each holds eight channels
 
-// Quantizes a group whose values lie in LANES neighbouring lanes. `quantize_groups` in
-// cubin_loader/moe/quantizer.py gives the same bits.
+// A token is quantized once for all its experts, so they share the largest of their static scales.
+// The whole warp calls this. It gives 0 if there are none.
+__device__ inline float largest_scale(const void* scales, FloatType type, int experts) {
+  if (!scales) return 0;
+  float largest = 0;
+#pragma unroll 1
+  for (int first = 0; first < experts; first += 32) {  // with no branch that could split the warp
+    const int expert = min(first + int(threadIdx.x % 32), experts - 1);
+    largest = at_least(largest, load_float(scales, type, expert));
+  }
+  return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest)));
+}
+
+// Quantizes a group whose values lie in LANES neighbouring lanes. `quantize_groups` on the host
+// gives the same bits.
 template <int LANES> class GroupQuantizer {
  public:
-  // The whole warp calls this. `largest` is of this lane's sizes, and `fixed_scale` is null unless
+  // The whole warp calls this. `largest` is of this lane's sizes, and `fixed_scale` is 0 unless
   // the scale is static.
-  __device__ GroupQuantizer(float largest, const float* fixed_scale) {
+  __device__ GroupQuantizer(float largest, float fixed_scale) {
     largest = fmaxf(largest, 0x1p-100f);  // so that a group of zeros has a scale with an inverse
 #pragma unroll
     for (int lanes = 1; lanes < LANES; lanes *= 2) {
       largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
     }
-    scale_ = fixed_scale ? *fixed_scale : largest * (1.0f / 448);
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse_) : "f"(scale_));
-    inverse_ = fmaf(inverse_, fmaf(-scale_, inverse_, 1.0f), inverse_);  // now correctly rounded
+    scale_ = fixed_scale ? fixed_scale : largest * (1.0f / 448);
+    inverse_ = inverse(scale_);
   }
 
   __device__ float scale() const { return scale_; }
@@ -47,7 +59,7 @@ struct Fp8Chunk {
 };
 
 // The whole warp calls this, for two groups.
-__device__ inline Fp8Chunk quantize_chunk(const Chunk& chunk, const float* fixed_scale) {
+__device__ inline Fp8Chunk quantize_chunk(const Chunk& chunk, float fixed_scale) {
   const auto& v = chunk.values;
   float largest = 0;
 #pragma unroll

@@ -1,4 +1,12 @@
 // The index maps that kernels must agree on. Plain C++, so that they are tested on the CPU.
+//
+//   slot   One of a token's top_k choices of an expert, numbered token * top_k + choice.
+//   row    A slot's place in the order sorted by expert, and its line of each GEMM's result.
+//          A weight row holds the weights of one channel, or of its gate or its up.
+//   tile   What a block of a grouped GEMM computes at once: some of one expert's rows, times a run
+//          of its weight rows.
+//   strip  What a warp of a direct kernel multiplies at once: 16 weight rows, times one token.
+//   stage  The shared memory for one step along K of a tile or a strip. Several are in flight.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +21,14 @@ INDEX_MATH int ceil_div(int value, int step) { return (value + step - 1) / step;
 INDEX_MATH int round_up(int value, int step) { return ceil_div(value, step) * step; }
 INDEX_MATH int smaller(int a, int b) { return a < b ? a : b; }
 
+constexpr int STRIP = 16;
+
 // Operands lie in shared memory in rows of 128 bytes, swizzled as TMA and wgmma expect.
 constexpr int ROW_BYTES = 128;
 
-INDEX_MATH int swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ (row & 7)) * 16; }
+template <int PITCH = ROW_BYTES> INDEX_MATH int swizzled(int row, int chunk) {
+  return row * PITCH + (chunk ^ (row & 7) / (ROW_BYTES / PITCH)) * 16;
+}
 
 // Routed rows are sorted by expert. An expert's rows are cut into bands, and a band into token
 // tiles. A GEMM's table has one entry for each token tile, which names that tile's band.
@@ -47,7 +59,6 @@ enum Readers {
   OTHERS = 2,
 };
 
-// One block's piece of work.
 struct Tile {
   int expert;
   int first_row;
@@ -81,6 +92,38 @@ struct WeightRow {
 INDEX_MATH WeightRow weight_row(int row, bool gated) {
   return gated ? WeightRow{row / 16 * 8 + row % 8, row / 8 % 2} : WeightRow{row, 0};
 }
+
+// Blackwell's kernels want channels dealt out like cards: each 8 << shuffle of them, to hands of 8.
+INDEX_MATH int shuffled(int channel, int shuffle) {
+  const int within = channel & ((8 << shuffle) - 1);
+  return channel - within + (within & ((1 << shuffle) - 1)) * 8 + (within >> shuffle);
+}
+
+INDEX_MATH int unshuffled(int place, int shuffle) {
+  const int within = place & ((8 << shuffle) - 1);
+  return place - within + ((within & 7) << shuffle) + (within >> 3);
+}
+
+// How the weight rows of tiles and strips lie in memory, as do their biases and scales. Channel c,
+// at p = shuffled(c), has its half h in stored row h * half + p / 8 * group + p % 8 * channel.
+//
+// With no gate, loading undoes the shuffle. With one, TMA has no axes left for that, so the rows
+// stay shuffled and the results are put in order. `shuffle` is then at most 1, and the channels are
+// a multiple of 8 << shuffle.
+struct RowOrder {
+  int half, group, channel;
+  int shuffle;
+
+  INDEX_MATH int stored(int row, bool gated) const {
+    const int by_halves = (row >> 3 & 1) * half + (row >> 4) * group + (row & 7) * channel;
+    const int dealt = shuffled(row, shuffle);
+    return gated ? by_halves : dealt;
+  }
+
+  INDEX_MATH int channel_of(int row, bool gated) const {
+    return gated ? unshuffled(weight_row(row, true).channel, shuffle) : row;
+  }
+};
 
 // Where a scale lies when they are stored in tiles of 128 rows by 4 columns, as for Blackwell's
 // MMA.

@@ -5,22 +5,35 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 // The names that pack.toml uses.
 using bf16 = __nv_bfloat16;
 using f16 = __half;
 
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_bf16 = std::is_same_v<T, bf16>;
 
 // A small tensor's type is a run-time argument, which keeps the variants few.
-enum class FloatType : int { f32, bf16, f16 };
+// Only load_scale takes E8M0.
+enum class FloatType : int { f32, bf16, f16, e8m0 };
+
+__device__ inline float from_16_bits(uint16_t bits, FloatType type) {
+  return type == FloatType::bf16 ? __uint_as_float(uint32_t{bits} << 16)
+                                 : __half2float(__ushort_as_half(bits));
+}
+
+__device__ inline float from_e8m0(uint8_t byte) {
+  return byte == 0xff ? NAN : __uint_as_float(byte ? byte << 23 : 1 << 22);
+}
 
 __device__ inline float load_float(const void* values, FloatType type, int64_t index) {
   if (type == FloatType::f32) return static_cast<const float*>(values)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(values)[index];
-  return type == FloatType::bf16 ? __uint_as_float(uint32_t{bits} << 16)
-                                 : __half2float(__ushort_as_half(bits));
+  return from_16_bits(static_cast<const uint16_t*>(values)[index], type);
+}
+
+__device__ inline float load_scale(const void* values, FloatType type, unsigned index) {
+  return type == FloatType::e8m0 ? from_e8m0(static_cast<const uint8_t*>(values)[index])
+                                 : load_float(values, type, index);
 }
 
 __device__ inline int64_t load_id(const void* ids, int id_bytes, int index) {
@@ -30,7 +43,7 @@ __device__ inline int64_t load_id(const void* ids, int id_bytes, int index) {
 
 template <class T> __device__ inline uint32_t pack_pair(float low, float high) {
   uint32_t pair;
-  if constexpr (is_same<T, bf16>) {
+  if constexpr (is_bf16<T>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -39,7 +52,7 @@ template <class T> __device__ inline uint32_t pack_pair(float low, float high) {
 }
 
 template <class T> __device__ inline float2 unpack_pair(uint32_t pair) {
-  if constexpr (is_same<T, bf16>) {
+  if constexpr (is_bf16<T>) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   } else {
     return __half22float2(reinterpret_cast<const __half2&>(pair));

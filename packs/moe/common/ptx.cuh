@@ -26,14 +26,37 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 // Asynchronous copies to shared memory. A chunk is 16 bytes. Unless `inside`, it is zeros and
 // nothing is read.
-__device__ inline void copy_chunk(uint32_t to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(inside ? 16 : 0)
+template <bool THROUGH_L1 = false>
+__device__ void copy_chunk(uint32_t to, const void* from, bool inside) {
+#define COPY_CHUNK(CACHE)                                                               \
+  asm volatile("cp.async" CACHE ".shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), \
+               "r"(inside ? 16 : 0) : "memory")
+  if constexpr (THROUGH_L1) {
+    COPY_CHUNK(".ca");
+  } else {
+    COPY_CHUNK(".cg");
+  }
+#undef COPY_CHUNK
+}
+
+template <int BYTES = 4> __device__ void copy_word(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(BYTES)
                : "memory");
 }
 
-__device__ inline void copy_word(uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+// Volatile, so that they stay ahead of need: beside wgmma, each read of shared memory waits long.
+template <int COUNT> __device__ void read_words(uint32_t* words, uint32_t address) {
+  if constexpr (COUNT == 4) {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  } else if constexpr (COUNT == 2) {
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(address));
+  } else {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address));
+  }
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -91,6 +114,12 @@ __device__ inline void store_matrix(uint32_t address, int pitch, uint32_t pair) 
 #endif
 }
 
+// Keeps a value in a register, where the compiler would work it out again at each use.
+__device__ inline unsigned kept(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Unlike fminf and fmaxf, these keep a NaN.
 __device__ inline float at_most(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
@@ -100,6 +129,14 @@ __device__ inline float at_most(float value, float limit) {
 __device__ inline float at_least(float value, float limit) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
   return value;
+}
+
+// Of a finite value, correctly rounded or nearly. Division has a branch, which would keep a lane's
+// values from being worked on together.
+__device__ inline float inverse(float value) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+  return fmaf(guess, fmaf(-value, guess, 1.0f), guess);
 }
 
 // 1 / (1 + e^-x), to about two units in the last place.
@@ -112,4 +149,8 @@ __device__ inline float quick_sigmoid(float x) {
 
 template <class T> __device__ inline T* at_offset(void* base, int64_t bytes) {
   return reinterpret_cast<T*>(static_cast<char*>(base) + bytes);
+}
+
+template <class T> __device__ inline const T* at_offset(const void* base, int64_t bytes) {
+  return reinterpret_cast<const T*>(static_cast<const char*>(base) + bytes);
 }

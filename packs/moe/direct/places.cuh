@@ -1,58 +1,63 @@
 // Finds the operands of a warp's steps.
 #pragma once
 
-#include "direct/stage.cuh"
+#include "direct/share.cuh"
+#include "formats/format.cuh"
 
-constexpr int WARPS = VARIANT_WARPS;  // they take a block's steps in turn
+namespace direct {
 
 // Where a step's operands lie, and where its sums go.
 struct Place {
-  unsigned weights, token;  // offsets in 16-byte chunks, which reaches 64 GiB
-  int depth;                // the K that is left from here
-  int strip;
+  StripStep weights;
+  unsigned token;      // an offset in chunks
   unsigned scales[2];  // indices, for the strip's rows 0 and 8
   int output;
-  int fixed_scale;  // an index; in the first product the experts share one
   float weight;
 };
 
 // A warp's steps. Working out a place costs more than a step, so each lane works out one.
-class Places {
+template <class C> class Places {
  public:
-  __device__ Places(const Share& share, const Problem& problem, int warp)
-      : share_(share), problem_(problem), warp_(warp) {}
+  __device__ Places(const Share<C>& share, const Problem& problem, const Tensors& tensors, int warp)
+      : share_(share), problem_(problem), tensors_(tensors), warp_(warp) {}
 
-  __device__ int count() const { return ceil_div(share_.steps() - warp_, WARPS); }
+  __device__ int count() const { return ceil_div(share_.steps() - warp_, C::WARPS); }
 
   // The whole warp calls this, for each index in turn.
   __device__ Place at(unsigned index) {
-    if (index % 32 == 0) work_out(warp_ + (index + threadIdx.x % 32) * WARPS);
+    constexpr bool EXPERT =
+        C::Format::SCALES_APART || (C::FP8_TOKENS && !C::GEMM1 && !C::PLAIN_SCALES);
+    if (index % 32 == 0) work_out(warp_ + (index + threadIdx.x % 32) * C::WARPS);
     const auto get = [&](auto value) { return __shfl_sync(ALL_LANES, value, index); };
-    return {get(own_.weights), get(own_.token), get(own_.depth), get(own_.strip),
-            {ROW_SCALES ? get(own_.scales[0]) : 0, ROW_SCALES ? get(own_.scales[1]) : 0},
-            get(own_.output), FP8_TOKENS && !GEMM1 ? get(own_.fixed_scale) : 0, get(own_.weight)};
+    const StripStep& step = own_.weights;
+    return {{get(step.start), get(step.depth), get(step.strip), EXPERT ? get(step.expert) : 0},
+            get(own_.token),
+            {C::ROW_SCALES ? get(own_.scales[0]) : 0, C::ROW_SCALES ? get(own_.scales[1]) : 0},
+            get(own_.output),
+            get(own_.weight)};
   }
 
  private:
   __device__ void work_out(int index) {
     const auto [slot, strip, k_step, output] = share_.step(min(index, share_.steps() - 1));
-    const WeightRow row =
-        FOUR_BIT ? WeightRow{strip / 4, 0} : weight_row(strip * STRIP, problem_.gated);
-    const int k = k_step * TILE_K, along = k_step * problem_.weight_scales.column;
-    const auto chunks = [](int64_t bytes) { return unsigned(bytes >> 4); };
-    own_ = {chunks(problem_.weight_strides.of(slot.expert, row)) + k_step * (STEP_BYTES / 16),
-            chunks((GEMM1 ? slot.token : slot.index) * problem_.token_stride) + k / 8,
-            problem_.depth - k,
-            strip,
-            {problem_.weight_scale_index(slot.expert, strip * STRIP) + along,
-             problem_.weight_scale_index(slot.expert, strip * STRIP + 8) + along},
+    const int k = k_step * C::TILE_K, along = k_step * problem_.weight_scales.column;
+    own_ = {{C::StripCopier::start(problem_, slot.expert, strip, k_step), problem_.depth - k, strip,
+             slot.expert},
+            chunks((C::GEMM1 ? slot.token : slot.index) * problem_.token_stride) + k / 8,
+            {problem_.weight_scale_index<C>(slot.expert, strip * STRIP) + along,
+             problem_.weight_scale_index<C>(slot.expert, strip * STRIP + 8) + along},
             output,
-            slot.expert,
             slot.weight};
+    if (C::ROW_SCALES && !C::PLAIN_SCALES && has_factors(tensors_)) {
+      own_.weight *= factor_of(problem_, tensors_, slot.expert);
+    }
   }
 
-  const Share& share_;
+  const Share<C>& share_;
   const Problem& problem_;
+  const Tensors& tensors_;
   int warp_;
   Place own_{};
 };
+
+}  // namespace direct

@@ -3,15 +3,9 @@
 
 #include "gemm/problem.cuh"
 
-constexpr int STRIP = 16;      // weight rows
-constexpr int MAX_SLOTS = 32;  // one for each lane; pack.toml requires it
+namespace direct {
 
-// The slots, as the caller or the routing kernel has left them.
-struct Slots {
-  int tokens, expert_offset, local_experts, id_bytes;
-  FloatType weights_type;
-  int64_t ids_offset, weights_offset;  // bytes
-};
+constexpr int MAX_SLOTS = 32;  // one for each lane; pack.toml requires it
 
 struct Slot {
   int index, token, expert;
@@ -19,16 +13,16 @@ struct Slot {
 };
 
 // Lists the slots whose experts are here, in order, and returns their number.
-__device__ int find_local(Slot* local, const Slots& slots, void* ids, void* weights,
-                          const Problem& problem) {
+__device__ inline int find_local(Slot* local, const Problem& problem, const Tensors& tensors) {
+  const Slots& slots = problem.slots;
   const int index = threadIdx.x;
   uint64_t expert = slots.local_experts;
   float weight = 1.0f;
   if (index < slots.tokens * problem.top_k) {
-    expert = load_id(at_offset<void>(ids, slots.ids_offset), slots.id_bytes, index);
+    expert = load_id(at_offset<void>(tensors.ids, slots.ids_offset), slots.id_bytes, index);
     if (problem.scale_rows) {
-      weight =
-          load_float(at_offset<void>(weights, slots.weights_offset), slots.weights_type, index);
+      const void* weights = at_offset<void>(tensors.slot_weights, slots.weights_offset);
+      weight = load_float(weights, slots.weights_type, index);
     }
     expert -= slots.expert_offset;
   }
@@ -46,32 +40,32 @@ struct Step {
 
 // A block's share of the work. An output is a strip of one slot's channels, or in the second
 // product of one token's. Steps come in the order of their outputs.
-class Share {
+template <class C> class Share {
  public:
-  __device__ Share(const Problem& problem, const Slot* local, int count, int tokens)
+  __device__ Share(const Problem& problem, const Slot* local, int count)
       : local_(local),
         count_(count),
-        tokens_(tokens),
-        k_steps_(problem.k_steps()),
-        strips_(ceil_div(problem.channels << problem.gated, STRIP)) {
-    const unsigned all = GEMM1 ? count * strips_ : strips_;
+        tokens_(problem.slots.tokens),
+        k_steps_(C::k_steps(problem)),
+        strips_(ceil_div(problem.weight_rows(), STRIP)) {
+    const unsigned all = C::GEMM1 ? count * strips_ : strips_;
     first_ = all * blockIdx.x / gridDim.x;
     own_ = all * (blockIdx.x + 1) / gridDim.x - first_;
   }
 
-  __device__ int steps() const { return own_ * (GEMM1 ? 1 : count_) * k_steps_; }
-  __device__ int outputs() const { return own_ * (GEMM1 ? 1 : tokens_); }
+  __device__ int steps() const { return own_ * (C::GEMM1 ? 1 : count_) * k_steps_; }
+  __device__ int outputs() const { return own_ * (C::GEMM1 ? 1 : tokens_); }
 
   __device__ Step step(unsigned index) const {
     const int item = index / k_steps_, k_step = index % k_steps_;
-    if constexpr (GEMM1) return {slot_of(item), strip_of(item), k_step, item};
+    if constexpr (C::GEMM1) return {slot_of(item), strip_of(item), k_step, item};
     const Slot slot = local_[item % count_];
     const int strip = item / count_;
     return {slot, int(first_) + strip, k_step, strip * int(tokens_) + slot.token};
   }
 
   __device__ int strip_of(unsigned output) const {
-    return GEMM1 ? (first_ + output) % strips_ : first_ + output / tokens_;
+    return C::GEMM1 ? (first_ + output) % strips_ : first_ + output / tokens_;
   }
   __device__ Slot slot_of(unsigned output) const { return local_[(first_ + output) / strips_]; }
   __device__ int token_of(unsigned output) const { return output % tokens_; }
@@ -80,3 +74,5 @@ class Share {
   const Slot* local_;
   unsigned count_, tokens_, k_steps_, strips_, first_, own_;
 };
+
+}  // namespace direct

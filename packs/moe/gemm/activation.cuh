@@ -13,10 +13,12 @@ struct Swiglu {
 class AnyActivation {
  public:
   __device__ AnyActivation(const Problem& problem, const Tensors& tensors, int expert)
-      : problem_(problem),
-        alpha_(tensors.alphas ? tensors.alphas[expert] : problem.activation.alpha),
-        beta_(tensors.betas ? tensors.betas[expert] : problem.activation.beta),
-        limit_(tensors.limits ? tensors.limits[expert] : problem.activation.limit) {}
+      : problem_(problem) {
+    const float unit = unit_of(tensors, expert);
+    alpha_ = tensors.alphas ? tensors.alphas[expert] : problem.activation.alpha;
+    beta_ = tensors.betas ? tensors.betas[expert] * unit : problem.activation.beta;
+    limit_ = tensors.limits ? tensors.limits[expert] * unit : problem.activation.limit;
+  }
 
   __device__ float operator()(float gate, float up) const {
     const Activation& f = problem_.activation;

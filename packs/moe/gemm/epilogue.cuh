@@ -1,18 +1,29 @@
 // Takes one warpgroup's accumulators to memory: bias and scale, activation, and the store.
 #pragma once
 
+#include "common/row_weight.cuh"
+#include "formats/format.cuh"
 #include "gemm/activation.cuh"
 #include "gemm/requantize.cuh"
 
-class Epilogue {
+template <class C> class Epilogue {
+  using T = typename C::T;
+  using Format = typename C::Format;
+  static constexpr bool GEMM1 = C::GEMM1, TRANSPOSED = C::TRANSPOSED;
+  static constexpr int TILE_N = C::TILE_N, GROUP_M = C::GROUP_M, M_BLOCKS = C::M_BLOCKS;
+  static constexpr bool REQUANTIZES = GEMM1 && C::FP8_TOKENS;
+  static constexpr bool SCALES_ROWS = Format::SCALING == Scaling::rows ||
+                                      Format::SCALING == Scaling::optional;
+  static constexpr bool WEIGHS_EARLY = !GEMM1 && !C::FUSED_FINALIZE && SPLITS_WEIGHTS<T>;
+
   // Results pass through shared memory, PASS_N of N at a time, so that they leave in whole lines.
   // Unless the tile is transposed, a warp has whole rows, and takes eight of them at a time.
   static constexpr int PASS_N = smaller(TILE_N, TRANSPOSED ? 32 : GEMM1 ? 256 : 128);
   static constexpr int PASS_TOKENS = TRANSPOSED ? PASS_N : 4 * 8;
   static constexpr int PASS_CHUNKS = (TRANSPOSED ? GROUP_M : PASS_N) / (GEMM1 ? 16 : 8);
-  static constexpr int PITCH =
-      (PASS_CHUNKS + 1) * 16;  // an odd number of chunks: no bank conflicts
+  static constexpr int PITCH = (PASS_CHUNKS + 1) * 16;  // odd in chunks: no bank conflicts
   static constexpr int TOKENS = TRANSPOSED ? TILE_N : GROUP_M;
+  static constexpr int TOKEN_PASSES = ceil_div(TOKENS, WARPGROUP);
   static constexpr int CHANNELS = TRANSPOSED ? GROUP_M : TILE_N;
   static_assert(TRANSPOSED || (TILE_N % PASS_N == 0 && M_BLOCKS == 1));
 
@@ -31,30 +42,43 @@ class Epilogue {
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread_));
     thread_ %= WARPGROUP;
     const int m = warpgroup * GROUP_M;
-    first_weight_row_ = tile.channel_tile * TILE_CHANNELS + (TRANSPOSED ? m : 0);
+    first_weight_row_ = tile.channel_tile * C::WEIGHT_ROWS + (TRANSPOSED ? m : 0);
     first_row_ = tile.first_row + (TRANSPOSED ? 0 : m);
     rows_ = min(TOKENS, tile.rows - (TRANSPOSED ? 0 : m));
-    if constexpr (FP4) {  // loaded now, so that they arrive during the K loop
+    // These are loaded now, so that they arrive during the K loop.
+    if constexpr (SCALES_ROWS) {
+      const float* scales = static_cast<const float*>(tensors.weight_scales);
 #pragma unroll
       for (int h = 0; h < 2 * M_BLOCKS; ++h) {
         const int row =
             first_weight_row_ + h / 2 * 64 + thread_ / 32 * 16 + thread_ % 32 / 4 + h % 2 * 8;
-        const bool global = FORMAT == Format::nvfp4;
-        global_scales_[h] =
-            global ? tensors.weight_scales[problem.weight_scale_index(expert_, row)] : 1;
+        const unsigned index = problem.weight_scale_index<C>(expert_, row);
+        row_scales_[h] = has_weight_scales<Format>(tensors) ? scales[index] : 1.0f;
       }
+    }
+    if constexpr (WEIGHS_EARLY) {
+#pragma unroll
+      for (int pass = 0; pass < TOKEN_PASSES; ++pass) row_weights_[pass] = row_weight(pass);
     }
   }
 
   __device__ int rows() const { return rows_; }
 
-  __device__ void run(Accumulators& acc) const {
+  __device__ void run(Accumulators<C>& acc) {
     if (rows_ <= 0) return;
-    if constexpr (FP4) apply_global_scales(acc);
-    if (tensors_.bias || problem_.scale_rows) scale_and_bias(acc);
+    Format::template arrange<C>(acc, problem_);
+    if constexpr (SCALES_ROWS || Format::GAIN != 1) apply_row_scales(acc);
+    if (WEIGHS_EARLY && problem_.scale_rows && !tensors_.bias) {
+      weigh_and_bias<false>(acc);
+    } else if (tensors_.bias || problem_.scale_rows) {
+      weigh_and_bias<true>(acc);
+    }
+    if constexpr (REQUANTIZES) input_scale_ = input_scale_of(problem_, tensors_, expert_);
     if constexpr (GEMM1) {
       activate_and_store(acc);
-      if (FP8_TOKENS && problem_.requantize.wanted && !requantizes_at_once()) count_channels();
+      if constexpr (REQUANTIZES) {
+        if (problem_.requantize.wanted && !requantizes_at_once()) count_channels();
+      }
     } else {
       store(acc, 1, 0, [](float* first, float* second) {
         return uint2{pack_pair<T>(first[0], first[1]), pack_pair<T>(second[0], second[1])};
@@ -69,16 +93,37 @@ class Epilogue {
     return __ldcg(at_offset<int>(tensors_.workspace, problem_.row_slots) + first_row_ + token);
   }
 
+  // The routing weight of this thread's token in a pass, if this GEMM applies it.
+  __device__ float row_weight(int pass) const {
+    const int token = pass * WARPGROUP + thread();
+    const float* weights = at_offset<float>(tensors_.workspace, problem_.row_weights) + first_row_;
+    return problem_.scale_rows && token < rows_ ? __ldcg(weights + token) : 1.0f;
+  }
+
+  // Whether the results' channels are shuffled, as the RowOrder leaves them with a gate.
+  __device__ bool shuffled() const {
+    return GEMM1 && Format::SHUFFLES && problem_.gated && problem_.rows.shuffle;
+  }
+
+  // Chunk c of a token's staged results, in the order of their channels.
+  __device__ uint4 staged_chunk(const char* token, int c) const {
+    if (!shuffled()) return *at_offset<uint4>(token, c * 16);
+    const uint2* halves = at_offset<uint2>(token, c / 2 * 32) + c % 2;
+    const uint2 even = halves[0], odd = halves[2];
+    return {__byte_perm(even.x, odd.x, 0x5410), __byte_perm(even.x, odd.x, 0x7632),
+            __byte_perm(even.y, odd.y, 0x5410), __byte_perm(even.y, odd.y, 0x7632)};
+  }
+
   // Whether this block has a whole group of 128 channels.
   __device__ bool requantizes_at_once() const {
-    constexpr bool WIDE = GEMM1 && FP8_TOKENS && WARPGROUPS == 2 && TILE_CHANNELS == 2 * FP8_GROUP;
+    constexpr bool WIDE = REQUANTIZES && C::WARPGROUPS == 2 && C::WEIGHT_ROWS == 2 * FP8_GROUP;
     return WIDE && problem_.gated && problem_.requantize.wanted;
   }
 
   __device__ int first_channel() const { return first_weight_row_ >> problem_.gated; }
 
-  __device__ Requantizer requantizer(int channel = 0) const {
-    return {problem_, tensors_, expert_, first_channel() + channel, thread()};
+  __device__ Requantizer<C> requantizer(int channel = 0) const {
+    return {problem_, tensors_, input_scale_, first_channel() + channel, thread()};
   }
 
   __device__ void count_channels() const {
@@ -92,29 +137,29 @@ class Epilogue {
   // Before shared memory is written or read.
   __device__ void sync() const {
     const bool shared = TRANSPOSED && requantizes_at_once();
-    shared ? sync_both_warpgroups() : sync_warpgroup<WARPGROUPS>(warpgroup_);
+    shared ? sync_both_warpgroups() : sync_warpgroup<C::WARPGROUPS>(warpgroup_);
   }
 
-  __device__ void apply_global_scales(Accumulators& acc) const {
-#pragma unroll
-    for (int v = 0; v < M_BLOCKS * TILE_N / 2; ++v) {
-      const int i = v % M_BLOCKS, r = v / M_BLOCKS % 4;
-      acc[i][v / M_BLOCKS / 4][r] *= global_scales_[2 * i + r / 2] * FP4_GAIN;
-    }
+  __device__ void apply_row_scales(Accumulators<C>& acc) const {
+    const float gain = Format::GAIN * (SCALES_ROWS ? factor_of(problem_, tensors_, expert_) : 1.0f);
+    for_values<C>([&](int i, int j, int r) {
+      acc[i][j][r] *= (SCALES_ROWS ? row_scales_[2 * i + r / 2] : 1.0f) * gain;
+    });
   }
 
-  __device__ void scale_and_bias(Accumulators& acc) const {
+  template <bool BIASED> __device__ void weigh_and_bias(Accumulators<C>& acc) const {
     float *biases = reinterpret_cast<float*>(staging_), *scales = biases + CHANNELS;
     sync();
-    for (int c = thread(); c < CHANNELS; c += WARPGROUP) {
-      const WeightRow row = weight_row(first_weight_row_ + c, problem_.gated);
-      const bool has_bias = tensors_.bias && row.channel < problem_.channels;
-      const int64_t index = problem_.bias_strides.of(expert_, row);
-      biases[c] = has_bias ? load_float(tensors_.bias, problem_.bias_type, index) : 0.0f;
+    for (int c = thread(); BIASED && c < CHANNELS; c += WARPGROUP) {
+      const int row = first_weight_row_ + c;
+      const bool has_bias = tensors_.bias && row < problem_.weight_rows();
+      biases[c] = has_bias ? bias_of<C>(problem_, tensors_, expert_, row) : 0.0f;
     }
-    const float* weights = at_offset<float>(tensors_.workspace, problem_.slot_weights);
-    for (int t = thread(); t < TOKENS; t += WARPGROUP) {
-      scales[t] = problem_.scale_rows && t < rows_ ? __ldcg(weights + slot_of(t)) : 1.0f;
+#pragma unroll
+    for (int pass = 0; pass < TOKEN_PASSES; ++pass) {
+      const int token = pass * WARPGROUP + thread();
+      const float weight = WEIGHS_EARLY ? early_part(row_weights_[pass]) : row_weight(pass);
+      if (token < TOKENS) scales[token] = weight;
     }
     sync();
     const int lane = thread() % 32, warp = thread() / 32;
@@ -128,14 +173,14 @@ class Epilogue {
           const int n = 8 * j + 2 * (lane % 4) + r % 2;
           const float bias = biases[TRANSPOSED ? m : n], scale = scales[TRANSPOSED ? n : m];
           float& value = acc[i][j][r];
-          value = GEMM1 ? value * scale + bias : (value + bias) * scale;
+          value = !BIASED ? value * scale : GEMM1 ? value * scale + bias : (value + bias) * scale;
         }
       }
     }
     if (!TRANSPOSED) sync();
   }
 
-  __device__ void activate_and_store(Accumulators& acc) const {
+  __device__ void activate_and_store(Accumulators<C>& acc) const {
     const bool gated = problem_.gated;
     const auto store_with = [&](int round, auto activation) {
       const bool swap = round == 1 || problem_.up_first;
@@ -151,7 +196,7 @@ class Epilogue {
     // With no gate, each half of the rows is stored in a round of its own.
 #pragma unroll 1
     for (int round = 0; round < (gated ? 1 : 2); ++round) {
-      pin(acc);  // or work that the rounds share is held in registers
+      pin<C>(acc);  // or work that the rounds share is held in registers
       store_with(round, activation);
     }
   }
@@ -161,7 +206,7 @@ class Epilogue {
   // matrices in 16 bits, or GEMM1's one. Chunk c of the results, eight channels, becomes chunk
   // `c * spread + shift` of the output.
   template <class Results>
-  __device__ void store(Accumulators& acc, int spread, int shift, Results results) const {
+  __device__ void store(Accumulators<C>& acc, int spread, int shift, Results results) const {
     constexpr int WIDTH = GEMM1 ? 16 : 32;  // of a unit's results, in bytes
     const int warp = thread() / 32;
     const uint32_t base = shared_address(staging_) + warp * (TRANSPOSED ? WIDTH : 8 * PITCH);
@@ -186,11 +231,13 @@ class Epilogue {
           stage(results(unit, unit + 2), base + 8 * u * PITCH + 4 * i * WIDTH);
         }
         sync();
-        if (requantizes_at_once()) {
-          write_out_fp8(n);
-        } else {
-          write_out<WARPGROUP, PASS_TOKENS>(staging_, n, channel_at(0));
+        if constexpr (REQUANTIZES) {
+          if (requantizes_at_once()) {
+            write_out_fp8(n);
+            continue;
+          }
         }
+        write_out<WARPGROUP, PASS_TOKENS>(staging_, n, channel_at(0));
       } else {
 #pragma unroll
         for (int r = 0; r < 4; r += 2) {
@@ -203,10 +250,10 @@ class Epilogue {
           uint2 pairs[PASS_N / 16];
 #pragma unroll
           for (int u = 0; u < PASS_N / 16; ++u) pairs[u] = unit(u);
-          if constexpr (GEMM1 && FP8_TOKENS) {
+          if constexpr (REQUANTIZES) {
             if (requantizes_at_once()) {
-              requantizer().store_fragments<PITCH>(pairs, staged, first_row_ + first,
-                                                   rows_ - first);
+              requantizer().template store_fragments<PITCH>(pairs, staged, first_row_ + first,
+                                                            rows_ - first, shuffled());
               continue;
             }
           }
@@ -227,13 +274,13 @@ class Epilogue {
     int own = thread() % THREADS / PASS_CHUNKS;
     asm volatile("" : "+r"(own));  // or the addresses of all passes are held in registers at once
     const int tokens = channel < problem_.channels ? min(COUNT, rows_ - first_token) : 0;
-    const char* from = staged + own * PITCH + thread() % PASS_CHUNKS * 16;
+    const char* from = staged + own * PITCH;
     T* out = at_offset<T>(tensors_.out, problem_.out_offset) + unsigned(channel);
 #pragma unroll
     for (int t = 0; t < COUNT; t += SWEEP) {
       if (own + t >= tokens) continue;
-      const uint4 chunk = *reinterpret_cast<const uint4*>(from + t * PITCH);
-      if constexpr (FUSED_FINALIZE) {
+      const uint4 chunk = staged_chunk(from + t * PITCH, thread_ % PASS_CHUNKS);
+      if constexpr (C::FUSED_FINALIZE) {
         const int token = slot_of(first_token + own + t) / problem_.top_k;
         add_chunk(out + int64_t{token} * problem_.channels, chunk);
       } else {
@@ -247,19 +294,19 @@ class Epilogue {
   __device__ void write_out_fp8(int first_token) const {
     int thread = thread_;
     asm volatile("" : "+r"(thread));
-    const int own = warpgroup_ * Requantizer::SWEEP + thread / GROUP_LANES;
-    const char* from = staging_ + (thread / 8 % 2 - warpgroup_) * BYTES + thread % 8 * 16;
-    const Requantizer to = requantizer();
+    const int own = warpgroup_ * Requantizer<C>::SWEEP + thread / GROUP_LANES;
+    const char* from = staging_ + (thread / 8 % 2 - warpgroup_) * BYTES;
+    const Requantizer<C> to = requantizer();
 #pragma unroll
-    for (int t = 0; t < PASS_TOKENS; t += 2 * Requantizer::SWEEP) {
+    for (int t = 0; t < PASS_TOKENS; t += 2 * Requantizer<C>::SWEEP) {
       const int token = first_token + own + t;
-      to.store(*reinterpret_cast<const uint4*>(from + (own + t) * PITCH), first_row_ + token,
+      to.store(staged_chunk(from + (own + t) * PITCH, thread & 7), first_row_ + token,
                token < rows_);
     }
   }
 
-  template <class U> __device__ static void add_chunk(U* to, uint4 chunk) {
-    if constexpr (is_same<U, bf16>) {
+  __device__ static void add_chunk(T* to, uint4 chunk) {
+    if constexpr (is_bf16<T>) {
       asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(chunk.x),
                    "r"(chunk.y), "r"(chunk.z), "r"(chunk.w));
     } else {
@@ -273,5 +320,5 @@ class Epilogue {
   char* staging_;
   unsigned thread_;
   int warpgroup_, expert_, first_weight_row_, first_row_, rows_;
-  float global_scales_[2 * M_BLOCKS];
+  float row_scales_[2 * M_BLOCKS], row_weights_[TOKEN_PASSES], input_scale_;
 };

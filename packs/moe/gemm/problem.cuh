@@ -1,4 +1,4 @@
-// The formats and arguments of every kernel that multiplies. Each computes
+// The arguments of every kernel that multiplies. Each computes
 //   out[row, channel] = sum over k of tokens[row, k] * weights[expert, channel, k].
 #pragma once
 
@@ -6,37 +6,32 @@
 #include "common/numbers.cuh"
 #include "common/ptx.cuh"
 
-using T = VARIANT_DTYPE;  // of the output, and of the tokens unless they are FP8
+// In bytes. `row` leads to the next stored row, or to what the format has in its place.
+struct WeightStrides {
+  int64_t expert, row;
+  // If rows are cut into blocks of 128 bytes, this leads to a row's next block, and else it is 0.
+  int64_t block;
+  int block_groups;  // the same, in steps along the tensor map's fourth axis
+};
 
-enum class Format { dense, fp8, nvfp4, mxfp4, int4 };
-constexpr Format FORMAT = Format::VARIANT_WEIGHTS;
-constexpr bool FP8_TOKENS = VARIANT_FP8_TOKENS;
+// Steps, in elements, through the scales that are applied to sums. One of their rows serves 2^shift
+// stored rows of the weights, and a column serves 128 of K.
+struct WeightScales {
+  int expert, half, row, column;
+  int shift;
+  FloatType type;           // FP32, unless the weights are FP8
+  int multiplier, divisor;  // the steps from one expert's to the next
+};
 
-constexpr bool GEMM1 = VARIANT_GEMM == 1;  // gathers its tokens, and applies the activation
-constexpr int TOKEN_BYTES = FP8_TOKENS ? 1 : 2, WEIGHT_BYTES = FORMAT == Format::fp8 ? 1 : 2;
-constexpr int TILE_K = VARIANT_TILE_K, STAGES = VARIANT_STAGES;
+// The scales of 4-bit weights in rows. They lie as `swizzled_scale` says.
+struct GroupScales {
+  int64_t expert;  // elements
+  int columns;     // padded
+};
 
-// 4-bit weights lie in units of 64 rows by 64 K: their codes, and then their scales.
-#ifdef VARIANT_PACKING
-static_assert(VARIANT_PACKING == 1 && VARIANT_UNIT_ROWS == 64 && VARIANT_UNIT_K == 64);
-constexpr int SCALE_GROUP = VARIANT_SCALE_GROUP;
-#else
-constexpr int SCALE_GROUP = 64;
-#endif
-constexpr bool FP4 = FORMAT == Format::nvfp4 || FORMAT == Format::mxfp4;
-constexpr bool FOUR_BIT = FP4 || FORMAT == Format::int4;
-constexpr int UNIT_CODE_BYTES = 64 * 64 / 2,
-              UNIT_SCALE_BYTES = 64 * 64 / SCALE_GROUP * (FP4 ? 1 : 2);
-constexpr int UNIT_BYTES = UNIT_CODE_BYTES + UNIT_SCALE_BYTES;
-constexpr float FP4_GAIN = 128;
-
-// Steps, in elements, through a tensor that has a value for each weight row.
-struct RowStrides {
-  int64_t expert, half, channel;
-
-  __device__ int64_t of(int e, WeightRow row) const {
-    return e * expert + row.half * half + row.channel * channel;
-  }
+struct Bias {
+  int64_t expert, row;  // elements
+  FloatType type;
 };
 
 // h = g * sigmoid(alpha * g * P(g * g)) * m, where g = min(gate, limit). The polynomial P makes it
@@ -46,13 +41,6 @@ struct Activation {
   bool squared;
   float alpha, beta, limit;
   float p0, p1, p2, p3, p4;
-};
-
-// Steps through the weights' FP32 scales. One of their rows serves 2^shift rows of the weights.
-struct WeightScales {
-  int expert, row, column;
-  int shift;
-  int half_rows, channel_rows;  // from a half and a channel to the weights' row
 };
 
 // Steps through the scales of FP8 tokens.
@@ -68,41 +56,102 @@ struct Requantize {
   int64_t scales, counters;  // byte offsets of [groups, rows] arrays
 };
 
+// For the direct kernels: the slots, as the caller or the routing kernel has left them.
+struct Slots {
+  int tokens, expert_offset, local_experts, id_bytes;
+  FloatType weights_type;
+  int64_t ids_offset, weights_offset;  // bytes
+};
+
+// All but the first two may be null.
+struct Tensors {
+  void* workspace;
+  void* out;
+  const void *ids, *slot_weights;  // for the direct kernels
+  const void *weight_scales, *token_scales, *bias;
+  // The rest but the last have one value for each expert.
+  const void* input_scales;              // static ones, of the tokens that this kernel quantizes
+  const float *alphas, *betas, *limits;  // in place of the Activation's own
+  const float *multipliers, *divisors;   // of the weight scales
+  const float* units;                    // in which the bias, beta and limit are given
+  const void* group_scales;
+};
+
+// What a direct kernel reads comes first, since each line of it is a cache miss.
 struct Problem {
   int channels;  // of the output
   int depth;     // K
   int top_k;
   bool gated, up_first;
-  FloatType bias_type;
-  RowStrides bias_strides, weight_strides;
+  bool scale_rows;      // by the routing weight: GEMM1's input, or GEMM2's output
+  bool stream_weights;  // have L2 evict first those that only one block reads
+  RowOrder rows;
+  WeightStrides weight_strides;
+  int64_t token_stride;  // bytes
+  Slots slots;
   WeightScales weight_scales;
   Activation activation;
-  bool scale_rows;       // by the routing weight: GEMM1's input, or GEMM2's output
-  int64_t token_stride;  // bytes, as are the weights' strides
-  bool stream_weights;   // have L2 evict first those that only one block reads
+  FloatType input_scale_type;
+  GroupScales group_scales;
+  Bias bias;
   int table_capacity;
-  int64_t token_offset, out_offset;        // bytes from `tokens` and `out`
-  int64_t table, row_slots, slot_weights;  // byte offsets into the workspace
+  int64_t token_offset, out_offset;       // bytes from `tokens` and `out`
+  int64_t table, row_slots, row_weights;  // byte offsets into the workspace
   TokenScales token_scales;
   Requantize requantize;
 
-  __device__ int k_steps() const { return ceil_div(depth, TILE_K); }
+  __device__ int weight_rows() const { return channels << gated; }
 
-  // For a row of the tiles. One past the last channel gets that channel's scale.
-  __device__ unsigned weight_scale_index(int expert, int row) const {
-    const WeightRow w = weight_row(row, gated);
+  // The configuration rules out what it can.
+  template <class C> __device__ RowOrder order() const {
+    return {rows.half, rows.group, rows.channel, C::Format::SHUFFLES ? rows.shuffle : 0};
+  }
+
+  template <class C> __device__ int stored_row(int row) const {
+    return order<C>().stored(row, C::GEMM1 && gated);
+  }
+
+  // For scales: in place of a weight row past the last, one that exists.
+  template <class C> __device__ int scale_row(int row) const {
+    return stored_row<C>(row < weight_rows() ? row : row & 7);
+  }
+
+  template <class C> __device__ unsigned weight_scale_index(int expert, int row) const {
     const WeightScales& s = weight_scales;
-    const int stored = w.half * s.half_rows + min(w.channel, channels - 1) * s.channel_rows;
-    return expert * s.expert + (stored >> s.shift) * s.row;
+    const int half = C::GEMM1 ? row >> 3 & 1 : 0;
+    return expert * s.expert + half * s.half + (scale_row<C>(row) >> s.shift) * s.row;
   }
 };
 
-struct Tensors {
-  void* workspace;
-  void* out;
-  const void* bias;
-  const float *alphas, *betas, *limits;  // per expert, in place of the Activation's own
-  const float* fixed_scales;             // per expert, if GEMM2's input has static scales
-  const float* weight_scales;            // FP8's, or NVFP4's global ones
-  void* token_scales;
-};
+__device__ inline bool has_factors(const Tensors& tensors) {
+  return tensors.multipliers || tensors.divisors;
+}
+
+// Whether FP8's weight scales need more than copying.
+__device__ inline bool converts_scales(const Problem& problem, const Tensors& tensors) {
+  return problem.weight_scales.type != FloatType::f32 || has_factors(tensors);
+}
+
+// What an expert's weight scales are multiplied by.
+__device__ inline float factor_of(const Problem& problem, const Tensors& tensors, int expert) {
+  const WeightScales& s = problem.weight_scales;
+  const float multiplier = tensors.multipliers ? tensors.multipliers[expert * s.multiplier] : 1.0f;
+  return tensors.divisors ? multiplier * inverse(tensors.divisors[expert * s.divisor]) : multiplier;
+}
+
+__device__ inline float unit_of(const Tensors& tensors, int expert) {
+  return tensors.units ? tensors.units[expert] : 1.0f;
+}
+
+template <class C>
+__device__ float bias_of(const Problem& problem, const Tensors& tensors, int expert, int row) {
+  const Bias& bias = problem.bias;
+  const int64_t index = expert * bias.expert + problem.stored_row<C>(row) * bias.row;
+  return load_float(tensors.bias, bias.type, index) * unit_of(tensors, expert);
+}
+
+// 0 if the scales are not static.
+__device__ inline float input_scale_of(const Problem& problem, const Tensors& tensors, int expert) {
+  return tensors.input_scales ? load_float(tensors.input_scales, problem.input_scale_type, expert)
+                              : 0.0f;
+}

@@ -6,17 +6,18 @@
 #pragma once
 
 #include "common/fp8.cuh"
-#include "gemm/variant.cuh"
+#include "gemm/config.cuh"
 
-static_assert(!FP8_TOKENS || WARPGROUPS <= 2);
+template <class C> class Requantizer {
+  using T = typename C::T;
+  static_assert(C::FP8_TOKENS && C::WARPGROUPS <= 2);
 
-class Requantizer {
  public:
-  __device__ Requantizer(const Problem& problem, const Tensors& tensors, int expert,
+  __device__ Requantizer(const Problem& problem, const Tensors& tensors, float fixed_scale,
                          int first_channel, int thread)
       : problem_(problem),
         workspace_(tensors.workspace),
-        fixed_scale_(tensors.fixed_scales ? tensors.fixed_scales + expert : nullptr),
+        fixed_scale_(fixed_scale),
         group_(first_channel / FP8_GROUP),
         channel_(group_ * FP8_GROUP + thread % GROUP_LANES * 8),
         thread_(thread) {}
@@ -34,8 +35,8 @@ class Requantizer {
   // The whole warp calls this, with eight rows' groups as an MMA leaves them: `pairs[c].x` holds
   // two channels of chunk c. It keeps the first `rows` of them. `staging` has room for eight rows.
   template <int PITCH>
-  __device__ void store_fragments(const uint2* pairs, char* staging,
-                                  unsigned first_row, int rows) const {
+  __device__ void store_fragments(const uint2* pairs, char* staging, unsigned first_row, int rows,
+                                  bool shuffled) const {
     const unsigned lane = thread_ % 32;
     float2 values[GROUP_LANES];
     float largest[2] = {};
@@ -59,9 +60,12 @@ class Requantizer {
       const uint4 w = *at_offset<uint4>(staging, row * PITCH + lane % 8 * 16);
       if (row >= rows || channel >= problem_.channels) continue;
       const uint64_t start = uint64_t{first_row + row} * unsigned(problem_.channels);
+      // Each word has two places of the first chunk, and the same two of the second.
+      const int low = shuffled ? 0x3120 : 0x5410, high = shuffled ? 0x7564 : 0x7632;
+      const uint32_t early = __byte_perm(w.z, w.w, low), late = __byte_perm(w.x, w.y, high);
       *at_offset<uint4>(workspace_, start + channel) = {
-          __byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410),
-          __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
+          __byte_perm(w.x, w.y, low), shuffled ? late : early, shuffled ? early : late,
+          __byte_perm(w.z, w.w, high)};
     }
     if (lane % 4 == 0 && int(lane / 4) < rows) {
       *per_group<float>(problem_.requantize.scales, first_row + lane / 4) = group.scale();
@@ -71,7 +75,7 @@ class Requantizer {
   // The whole warpgroup calls this, when it has stored `channels` more of these rows.
   __device__ void count(int channels, int first_row, int rows, int warpgroup) const {
     __threadfence();
-    sync_warpgroup<WARPGROUPS>(warpgroup);
+    sync_warpgroup<C::WARPGROUPS>(warpgroup);
     bool last = false;
     if (thread_ == 0) {
       const int before =
@@ -106,7 +110,7 @@ class Requantizer {
   static constexpr int SWEEP = WARPGROUP / GROUP_LANES;  // rows that a warpgroup takes at once
 
  private:
-  static constexpr int BATCH = TILE_TOKENS > 16 ? 4 : 2;
+  static constexpr int BATCH = C::TILE_TOKENS > 16 ? 4 : 2;
 
   template <class U> __device__ U* per_group(int64_t offset, int64_t row) const {
     return at_offset<U>(workspace_, offset) + int64_t{group_} * problem_.requantize.rows + row;
@@ -114,6 +118,6 @@ class Requantizer {
 
   const Problem& problem_;
   void* workspace_;
-  const float* fixed_scale_;
+  float fixed_scale_;
   int group_, channel_, thread_;
 };

@@ -1,11 +1,11 @@
 // Deals the tiles out to persistent blocks. Every role in a block walks the same sequence.
 #pragma once
 
-#include "gemm/variant.cuh"
+#include "gemm/config.cuh"
 
 // Finding a tile takes a read from memory and several divisions, which would hold the tensor cores
 // up between tiles. So a warp finds 32 tiles at a time, one in each lane.
-class Schedule {
+template <class C> class Schedule {
  public:
   __device__ Schedule(const Problem& problem, void* workspace)
       : problem_(problem), workspace_(workspace) {}
@@ -30,11 +30,13 @@ class Schedule {
   static constexpr int END = -1;
 
   __device__ Tile find(unsigned work) const {
-    const int channel_tiles = ceil_div(problem_.channels << problem_.gated, TILE_CHANNELS);
+    const int channel_tiles = ceil_div(problem_.weight_rows(), C::WEIGHT_ROWS);
     const Band band = entry(work / channel_tiles);
-    if (band.rows) return tile_of<TILE_TOKENS, CLUSTER, TOKEN_STEP>(band, work, channel_tiles);
+    if (band.rows) {
+      return tile_of<C::TILE_TOKENS, C::CLUSTER, C::TOKEN_STEP>(band, work, channel_tiles);
+    }
     // A cluster's blocks share their barriers, so one with no work keeps step on an empty tile.
-    const bool keeps_step = CLUSTER == 2 && work % 2 && entry((work - 1) / channel_tiles).rows;
+    const bool keeps_step = C::CLUSTER == 2 && work % 2 && entry((work - 1) / channel_tiles).rows;
     return {0, 0, keeps_step ? 0 : END};
   }
 
@@ -51,12 +53,13 @@ class Schedule {
 };
 
 // Calls `body<N>()` with the narrowest N that covers this many tokens.
-template <int N = TOKEN_STEP, class Body> __device__ void with_width(int tokens, Body body) {
-  if constexpr (N >= TILE_N) {
-    body.template operator()<TILE_N>();
+template <class C, int N = C::TOKEN_STEP, class Body>
+__device__ void with_width(int tokens, Body body) {
+  if constexpr (N >= C::TILE_N) {
+    body.template operator()<C::TILE_N>();
   } else if (tokens <= N) {
     body.template operator()<N>();
   } else {
-    with_width<N + TOKEN_STEP>(tokens, body);
+    with_width<C, N + C::TOKEN_STEP>(tokens, body);
   }
 }

@@ -3,24 +3,25 @@
 #pragma once
 
 #include "hopper/fp8_scales.cuh"
-#include "hopper/in_place.cuh"
 #include "hopper/wgmma.cuh"
 
-static_assert(M_BLOCKS == 1 && SLABS == 1 && TILE_N == BLOCK_SCALES / 2 * 128);
+namespace hopper {
 
-template <int N>
-__device__ void multiply(Accumulators& acc, Ring& ring, const Problem& problem, int m) {
-  const int k_steps = problem.k_steps(), lane = threadIdx.x % 32;
+template <class C, int N>
+__device__ void multiply_fp8(Accumulators<C>& acc, Ring<C>& ring, const Problem& problem, int m) {
+  static_assert(C::M_BLOCKS == 1 && C::SLABS == 1 && N == BLOCK_SCALES / 2 * 128);
+  constexpr int STEPS = SCALE_STEPS<C>;
+  const int k_steps = C::k_steps(problem), lane = threadIdx.x % 32;
   const int token = m + threadIdx.x % WARPGROUP / 32 * 16 + lane / 4;
   const bool blocks = problem.weight_scales.column;
 #pragma unroll
   for (int v = 0; v < N / 2; ++v) acc[0][v / 4][v % 4] = 0;
-  float part[16][4], kept[2] = {};
+  float part[16][4], held[2] = {};
   int step = 0;
 #pragma unroll 1
   while (true) {
     ring.wait_until_full();
-    if (GEMM1) fence_async_proxy();
+    if (C::GEMM1) fence_async_proxy();
     const uint64_t a = operand_at(ring.tokens() + m * ROW_BYTES), b = operand_at(ring.weights());
     const auto start = [&](int half) {
       wgmma_begin();
@@ -43,10 +44,10 @@ __device__ void multiply(Accumulators& acc, Ring& ring, const Problem& problem, 
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       // A token's four lanes each keep the scale of one step.
-      const int place = TILE_CHANNELS + (token + 8 * h) * SCALE_STEPS + lane % SCALE_STEPS;
+      const int place = C::WEIGHT_ROWS + (token + 8 * h) * STEPS + lane % STEPS;
       const float fresh = read_scale(ring.scales(0), place);
-      kept[h] = step % SCALE_STEPS ? kept[h] : fresh;
-      of_token[h] = SCALE_STEPS == 1 ? kept[h] : __shfl_sync(ALL_LANES, kept[h], step, SCALE_STEPS);
+      held[h] = step % STEPS ? held[h] : fresh;
+      of_token[h] = STEPS == 1 ? held[h] : __shfl_sync(ALL_LANES, held[h], step, STEPS);
       if (blocks) read_scale_pair(of_block[h], ring.scales(0), 2 * h);
     }
     const bool last = ++step == k_steps;
@@ -72,3 +73,5 @@ __device__ void multiply(Accumulators& acc, Ring& ring, const Problem& problem, 
   ring.release();
   ring.advance();
 }
+
+}  // namespace hopper

@@ -36,7 +36,7 @@ template <int N> struct Wgmma;
     template <class T>                                                                          \
     __device__ static void run(float (*d)[4], uint64_t a, uint64_t b, int add) {                \
       uint32_t r[5] = {};                                                                       \
-      if constexpr (is_same<T, bf16>) {                                                         \
+      if constexpr (is_bf16<T>) {                                                               \
         WGMMA(N, "k16.f32.bf16.bf16", "%0", ", 0, 0");                                          \
       } else {                                                                                  \
         WGMMA(N, "k16.f32.f16.f16", "%0", ", 0, 0");                                            \
@@ -46,7 +46,7 @@ template <int N> struct Wgmma;
     __device__ static void run(float (*d)[4], const uint32_t (&f)[4], uint64_t b, int add) {    \
       uint64_t a = 0;                                                                           \
       uint32_t r[5] = {f[0], f[1], f[2], f[3]};                                                 \
-      if constexpr (is_same<T, bf16>) {                                                         \
+      if constexpr (is_bf16<T>) {                                                               \
         WGMMA(N, "k16.f32.bf16.bf16", "{%3, %4, %5, %6}", ", 0");                               \
       } else {                                                                                  \
         WGMMA(N, "k16.f32.f16.f16", "{%3, %4, %5, %6}", ", 0");                                 \

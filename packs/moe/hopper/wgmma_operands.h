@@ -8,8 +8,7 @@
 #define NAMES_32 NAMES_24 ", %20, %21, %22, %23"
 #define NAMES_40 NAMES_32 ", %24, %25, %26, %27"
 #define NAMES_48 NAMES_40 ", %28, %29, %30, %31"
-#define NAMES_56 NAMES_48 ", %32, %33, %34, %35"
-#define NAMES_64 NAMES_56 ", %36, %37, %38, %39"
+#define NAMES_64 NAMES_48 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_80 NAMES_64 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_96 NAMES_80 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_112 NAMES_96 ", %56, %57, %58, %59, %60, %61, %62, %63"
@@ -30,8 +29,7 @@
 #define VALUES_32 VALUES_24, BLOCK(3)
 #define VALUES_40 VALUES_32, BLOCK(4)
 #define VALUES_48 VALUES_40, BLOCK(5)
-#define VALUES_56 VALUES_48, BLOCK(6)
-#define VALUES_64 VALUES_56, BLOCK(7)
+#define VALUES_64 VALUES_48, BLOCK(6), BLOCK(7)
 #define VALUES_80 VALUES_64, BLOCK(8), BLOCK(9)
 #define VALUES_96 VALUES_80, BLOCK(10), BLOCK(11)
 #define VALUES_112 VALUES_96, BLOCK(12), BLOCK(13)
@@ -46,5 +44,5 @@
 #define VALUES_256 VALUES_240, BLOCK(30), BLOCK(31)
 
 #define FOR_EACH_WIDTH(X)                                                                       \
-  X(8) X(16) X(24) X(32) X(40) X(48) X(56) X(64) X(80) X(96) X(112) X(128) X(144) X(160) X(176) \
+  X(8) X(16) X(24) X(32) X(40) X(48) X(64) X(80) X(96) X(112) X(128) X(144) X(160) X(176)       \
   X(192) X(208) X(224) X(240) X(256)

@@ -11,33 +11,37 @@ enum class Encoding : int { bf16, f16, fp8, mxfp8, nvfp4 };
 
 struct InputTensors {
   const void* data;
-  const void* scales;        // fp32, E8M0 or E4M3, as the encoding has them
-  const float* global_scale; // NVFP4's
-  const float* fixed_scale;  // for a result in FP8, if its scale is static
+  const void* scales;         // fp32, E8M0 or E4M3, as the encoding has them
+  const float* global_scale;  // NVFP4's
+  const void* input_scales;   // per expert, for a result in FP8 with a static scale
 };
 
 struct Input {
-  Encoding from, to;  // `to` is one of the first three
-  int hidden;         // 0 if there is nothing to convert
-  int swizzled_columns;  // if the scales lie in tiles of 128 rows by 4 columns, their padded width
+  Encoding source, target;  // the target is one of the first three
+  int hidden;               // 0 if there is nothing to convert
+  int swizzled_columns;     // the scales' padded width, if they lie as `swizzled_scale` says
   int64_t row_bytes, scale_row_stride, scale_column_stride;
   int64_t converted, converted_scales;  // byte offsets into the workspace
   int64_t counters, counter_count;      // for GEMM1, which needs them to start at zero
+  FloatType input_scale_type;
 };
 
 class InputConverter {
  public:
-  __device__ InputConverter(const Input& input, const InputTensors& tensors)
-      : input_(input), tensors_(tensors) {}
+  __device__ InputConverter(const Input& input, const InputTensors& tensors, const Sort& sort)
+      : input_(input),
+        tensors_(tensors),
+        fixed_scale_(
+            largest_scale(tensors.input_scales, input.input_scale_type, sort.local_experts)) {}
 
   __device__ void run(const Sort& sort, void* workspace) const {
     const unsigned thread = (blockIdx.x - sort.chunks) * SORT_THREADS + threadIdx.x;
     const unsigned threads = (gridDim.x - sort.chunks) * SORT_THREADS;
     // With the usual encodings known to the compiler, the loop keeps up with memory.
-    if (input_.from == Encoding::bf16 && input_.to == Encoding::fp8) {
+    if (input_.source == Encoding::bf16 && input_.target == Encoding::fp8) {
       convert(Encoding::bf16, Encoding::fp8, sort.tokens, workspace, thread, threads);
     } else if (input_.hidden) {
-      convert(input_.from, input_.to, sort.tokens, workspace, thread, threads);
+      convert(input_.source, input_.target, sort.tokens, workspace, thread, threads);
     }
     for (int64_t i = thread; i < input_.counter_count; i += threads) {
       at_offset<int>(workspace, input_.counters)[i] = 0;
@@ -92,7 +96,7 @@ class InputConverter {
             : token * input_.scale_row_stride + column * input_.scale_column_stride;
     if (fp8) return static_cast<const float*>(tensors_.scales)[index];
     const uint8_t byte = static_cast<const uint8_t*>(tensors_.scales)[index];
-    if (mx) return byte == 0xff ? NAN : __uint_as_float(byte ? byte << 23 : 1 << 22);
+    if (mx) return from_e8m0(byte);
     return from_e4m3(byte).x * *tensors_.global_scale;
   }
 
@@ -125,7 +129,7 @@ class InputConverter {
       if (live) *at_offset<uint4>(workspace, input_.converted + element * 2) = bits;
       return;
     }
-    const Fp8Chunk result = quantize_chunk(chunk, tensors_.fixed_scale);
+    const Fp8Chunk result = quantize_chunk(chunk, fixed_scale_);
     if (!live) return;
     *at_offset<uint2>(workspace, input_.converted + element) = result.codes;
     if (threadIdx.x % GROUP_LANES == 0) {
@@ -135,4 +139,5 @@ class InputConverter {
 
   const Input& input_;
   const InputTensors& tensors_;
+  float fixed_scale_;
 };

@@ -1,8 +1,9 @@
 // Chooses each token's experts and their weights, one warp to a token, and starts the sort.
+#include <cfloat>
+
 #include "common/numbers.cuh"
 #include "routing/input.cuh"
 
-constexpr int VALUES = VARIANT_EXPERTS_PER_LANE;
 constexpr float EPSILON = 1e-20f;
 
 enum class Score : int { logit, softmax, sigmoid };
@@ -51,18 +52,11 @@ struct Softmax {
   float top, sum;
 };
 
-// Within a unit in the last place. Division has a branch, which would keep a lane's values from
-// being worked on together.
-__device__ float inverse(float value) {
-  float guess;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
-  return guess == 0 ? guess : fmaf(guess, fmaf(-value, guess, 1.0f), guess);
-}
-
 __device__ float score_of(float logit, Score score, Softmax softmax) {
   const bool sigmoid = score == Score::sigmoid;
   const float power = exp_below(sigmoid ? -logit : logit, sigmoid ? 0.0f : softmax.top);
-  const float share = (sigmoid ? 1.0f : power) * inverse(sigmoid ? 1.0f + power : softmax.sum);
+  const float sum = at_most(sigmoid ? 1.0f + power : softmax.sum, FLT_MAX);
+  const float share = (sigmoid ? 1.0f : power) * inverse(sum);
   return score == Score::logit ? logit : share;
 }
 
@@ -80,6 +74,7 @@ struct Share {
   }
 
   // One branch for all the loads, so that they are in flight together.
+  template <int VALUES>
   __device__ void add(float (&values)[VALUES], const void* from, FloatType type,
                       int64_t offset) const {
     int step = stride;
@@ -96,6 +91,7 @@ struct Share {
   }
 };
 
+template <int VALUES>
 __device__ Softmax softmax_over(const float (&logits)[VALUES], int count) {
   float top = -INFINITY, sum = 0;
 #pragma unroll
@@ -107,6 +103,7 @@ __device__ Softmax softmax_over(const float (&logits)[VALUES], int count) {
 }
 
 // A group is worth the sum of its two best keys.
+template <int VALUES>
 __device__ bool group_survives(const uint32_t (&keys)[VALUES], const Rule& rule, int group) {
   uint32_t best = NO_KEY, second = NO_KEY;
 #pragma unroll
@@ -135,7 +132,7 @@ struct Candidate {
 };
 
 // By halves, so that the comparisons need not wait for each other. The lower place wins a tie.
-template <int FIRST = 0, int COUNT = VALUES> __device__ Candidate best_of(const uint32_t* keys) {
+template <int FIRST, int COUNT> __device__ Candidate best_of(const uint32_t* keys) {
   if constexpr (COUNT == 1) {
     return {keys[FIRST], FIRST};
   } else {
@@ -146,11 +143,12 @@ template <int FIRST = 0, int COUNT = VALUES> __device__ Candidate best_of(const 
 }
 
 // Lane j returns the j-th best expert. The lowest index wins a tie.
+template <int VALUES>
 __device__ int take_best(uint32_t (&keys)[VALUES], const Share& share, int top_k) {
   int mine = 0;
 #pragma unroll 1
   for (int j = 0; j < top_k; ++j) {
-    const auto [best, place] = best_of(keys);
+    const auto [best, place] = best_of<0, VALUES>(keys);
     const int expert = share.first + place * share.stride;
     const int bid = best == __reduce_max_sync(ALL_LANES, best) ? expert : INT32_MAX;
     const int winner = __reduce_min_sync(ALL_LANES, bid);
@@ -171,15 +169,18 @@ __device__ float weight_of(float logit, bool chosen, const Rule& rule, Softmax s
   return weight * rule.scale;
 }
 
-// With no workspace, it only writes `ids_out` and `weights_out`.
-extern "C" __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
+// With no workspace, it only writes `ids_out` and `weights_out`. Each lane looks after at most
+// VALUES experts.
+template <int VALUES>
+__global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
     route(const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
           const __grid_constant__ Rule rule, const __grid_constant__ Sort sort,
-          const __grid_constant__ InputTensors states, const __grid_constant__ Input input) {
+          const __grid_constant__ InputTensors hidden_states,
+          const __grid_constant__ Input input) {
   let_next_kernel_start();
   if (blockIdx.x >= sort.chunks) {
     wait_for_previous_kernel();
-    return InputConverter(input, states).run(sort, workspace);
+    return InputConverter(input, hidden_states, sort).run(sort, workspace);
   }
   Sorter sorter(sort, workspace);
   const Share share(rule);

@@ -1,4 +1,4 @@
-// A stable counting sort of slots by local expert. A slot is one of a token's top_k choices.
+// A stable counting sort of slots by local expert.
 //
 // Each of the first blocks owns a chunk of tokens. It counts its slots, and then places them: at
 // once if it is the only block, or else in the scatter kernel, when every chunk's counts are known.
@@ -23,6 +23,7 @@ struct Sort {
   int64_t slot_weights;  // float [tokens, top_k]
   int64_t slot_rows;     // int [tokens, top_k]: first the local expert, then the row; or -1
   int64_t row_slots;     // int [rows]
+  int64_t row_weights;   // float [rows]
   int64_t counts;        // int [chunks, local_experts]
   TileTable gemm1, gemm2;
 };
@@ -162,6 +163,7 @@ class Sorter {
     for (int base = first_token() * sort_.top_k; base < end; base += SORT_THREADS) {
       const int slot = base + threadIdx.x;
       const int expert = slot < end ? __ldcg(slot_rows + slot) : -1;
+      const float weight = slot < end ? __ldcg(array<float>(sort_.slot_weights) + slot) : 0.0f;
       const unsigned peers = __match_any_sync(ALL_LANES, expert);
       const int rank = __popc(peers & ((1u << lane) - 1));
       int row = 0;
@@ -176,6 +178,7 @@ class Sorter {
       if (expert >= 0) {
         slot_rows[slot] = row;
         array<int>(sort_.row_slots)[row] = slot;
+        array<float>(sort_.row_weights)[row] = weight;
       }
     }
   }

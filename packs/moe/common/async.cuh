@@ -1,13 +1,13 @@
 // Hopper's asynchronous machinery: barriers in shared memory, TMA and clusters.
 #pragma once
 
+#include <cuda.h>
+
 #include "common/ptx.cuh"
 
-struct alignas(64) TensorMap {
-  uint64_t opaque[16];
-
-  __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
-};
+__device__ inline void prefetch(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 struct Barrier {
   uint32_t address;
@@ -48,6 +48,12 @@ struct Barrier {
   __device__ void arrive_when_copies_land() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
+
+  // The same, for a thread that has also stored to shared memory, which only `arrive` publishes.
+  __device__ void arrive_after_stores_and_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    arrive();
+  }
 };
 
 __device__ inline void publish_barriers() {
@@ -70,7 +76,7 @@ __device__ inline uint64_t l2_policy(bool read_once) {
   return read_once ? once : normal;
 }
 
-__device__ inline void load_box(uint32_t to, const TensorMap& map, Barrier full, int x, int y) {
+__device__ inline void load_box(uint32_t to, const CUtensorMap& map, Barrier full, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
@@ -80,7 +86,7 @@ __device__ inline void load_box(uint32_t to, const TensorMap& map, Barrier full,
 
 // Loads a box into the same place in each of the cluster's BLOCKS blocks.
 template <int BLOCKS>
-__device__ void load_box(uint32_t to, const TensorMap& map, Barrier full, const int (&at)[5],
+__device__ void load_box(uint32_t to, const CUtensorMap& map, Barrier full, const int (&at)[5],
                          uint64_t policy) {
 #define LOAD_5D(MULTICAST, MASK)                                                                  \
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"      \
