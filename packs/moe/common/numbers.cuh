@@ -36,6 +36,11 @@ __device__ inline float load_scale(const void* values, FloatType type, unsigned 
                                  : load_float(values, type, index);
 }
 
+static __device__ const float ONE = 1.0f;
+
+// Scales that are left out are FP32 ones, with strides and offsets of zero.
+__device__ inline const void* or_one(const void* scales) { return scales ? scales : &ONE; }
+
 __device__ inline int64_t load_id(const void* ids, int id_bytes, int index) {
   return id_bytes == 8 ? static_cast<const int64_t*>(ids)[index]
                        : static_cast<const int*>(ids)[index];

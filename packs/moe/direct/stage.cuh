@@ -21,7 +21,10 @@ template <class C> class Stage {
   static constexpr int BYTES = round_up(SHIFTS_AT + C::FP8_TOKENS * STRIP, ROW_BYTES);
 
   __device__ Stage(char* shared, const Problem& problem, const Tensors& tensors)
-      : problem_(problem), tensors_(tensors), shared_(shared), lane_(threadIdx.x % 32) {}
+      : problem_(problem),
+        scales_(C::PLAIN_SCALES ? tensors.weight_scales : or_one(tensors.weight_scales)),
+        shared_(shared),
+        lane_(threadIdx.x % 32) {}
 
   __device__ uint32_t weights() const { return at(0); }
 
@@ -34,9 +37,9 @@ template <class C> class Stage {
   // The first 16 lanes copy one each. cp.async takes no less than a word, so a smaller scale comes
   // with its neighbours, and with a note of where it lies among them.
   __device__ void copy_row_scale(unsigned index) const {
-    if (lane_ >= STRIP || !has_weight_scales<Format>(tensors_)) return;
+    if (!C::ROW_SCALES || lane_ >= STRIP) return;
     const int size = !narrow_scales() ? 4 : problem_.weight_scales.type == FloatType::e8m0 ? 1 : 2;
-    const char* from = at_offset<char>(tensors_.weight_scales, uint64_t{index} * size);
+    const char* from = at_offset<char>(scales_, uint64_t{index} * size);
     const int within = narrow_scales() ? reinterpret_cast<uintptr_t>(from) % 4 : 0;
     copy_word(at(ROW_SCALES_AT + lane_ * 4), from - within);
     if (narrow_scales()) shared_[SHIFTS_AT + lane_] = within * 8;
@@ -77,7 +80,7 @@ template <class C> class Stage {
   }
 
   __device__ float2 row_scales() const {
-    if (!has_weight_scales<Format>(tensors_)) return {1.0f, 1.0f};
+    if (!C::ROW_SCALES) return {1.0f, 1.0f};
     const float* words = at_offset<float>(shared_, ROW_SCALES_AT) + lane_ / 4;
     const float2 scales{words[0], words[8]};
     if (!narrow_scales()) return scales;
@@ -100,7 +103,7 @@ template <class C> class Stage {
   }
 
   const Problem& problem_;
-  const Tensors& tensors_;
+  const void* scales_;
   char* shared_;
   unsigned lane_;
 };

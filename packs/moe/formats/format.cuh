@@ -18,9 +18,8 @@
 // Which of the problem's `weight_scales` are applied to the sums.
 enum class Scaling {
   none,
-  optional,  // as for `rows`, if there are any
-  rows,      // one for each weight row
-  steps,     // one for each weight row and 128 of K
+  rows,   // one for each weight row
+  steps,  // one for each weight row and 128 of K
 };
 
 struct FormatDefaults {
@@ -39,11 +38,6 @@ struct FormatDefaults {
   // Moves a tile's sums to the rows that `weight_row` gives them, if `decode` could not.
   template <class C> __device__ static void arrange(Accumulators<C>&, const Problem&) {}
 };
-
-template <class Format> __device__ bool has_weight_scales(const Tensors& tensors) {
-  return Format::SCALING == Scaling::optional ? tensors.weight_scales != nullptr
-                                              : Format::SCALING != Scaling::none;
-}
 
 // One step along K of a tile, for `load_tile`.
 struct TileStep {

@@ -42,6 +42,6 @@ template <class T, int SCALE_GROUP, Scaling OVERALL> struct Mxfp4 : E2m1<T> {
 };
 
 template <class T, int GROUP> using mxfp4 = Units<Mxfp4<T, GROUP, Scaling::none>>;
-template <class T, int GROUP> using mxfp4_rows = FourBitRows<Mxfp4<T, GROUP, Scaling::optional>>;
+template <class T, int GROUP> using mxfp4_rows = FourBitRows<Mxfp4<T, GROUP, Scaling::rows>>;
 
 }  // namespace formats

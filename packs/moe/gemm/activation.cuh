@@ -22,11 +22,11 @@ class AnyActivation {
 
   __device__ float operator()(float gate, float up) const {
     const Activation& f = problem_.activation;
-    const float g = at_most(gate, limit_);
-    const float s = fminf(g * g, 36.0f);  // every sigmoid here has saturated by |g| = 6
+    const float g = at_most(gate, limit_), t = alpha_ * g;
+    const float s = fminf(t * t, 36.0f);  // every sigmoid here has saturated by |t| = 6
     const float p = f.p0 + s * (f.p1 + s * (f.p2 + s * (f.p3 + s * f.p4)));
     const float u = at_least(at_most(up, limit_), -limit_) + beta_;
-    return g * quick_sigmoid(alpha_ * g * p) * (problem_.gated ? u : f.squared ? g : 1.0f);
+    return g * quick_sigmoid(t * p) * (problem_.gated ? u : f.squared ? g : 1.0f);
   }
 
  private:

@@ -12,8 +12,7 @@ template <class C> class Epilogue {
   static constexpr bool GEMM1 = C::GEMM1, TRANSPOSED = C::TRANSPOSED;
   static constexpr int TILE_N = C::TILE_N, GROUP_M = C::GROUP_M, M_BLOCKS = C::M_BLOCKS;
   static constexpr bool REQUANTIZES = GEMM1 && C::FP8_TOKENS;
-  static constexpr bool SCALES_ROWS = Format::SCALING == Scaling::rows ||
-                                      Format::SCALING == Scaling::optional;
+  static constexpr bool SCALES_ROWS = Format::SCALING == Scaling::rows;
   static constexpr bool WEIGHS_EARLY = !GEMM1 && !C::FUSED_FINALIZE && SPLITS_WEIGHTS<T>;
 
   // Results pass through shared memory, PASS_N of N at a time, so that they leave in whole lines.
@@ -47,13 +46,12 @@ template <class C> class Epilogue {
     rows_ = min(TOKENS, tile.rows - (TRANSPOSED ? 0 : m));
     // These are loaded now, so that they arrive during the K loop.
     if constexpr (SCALES_ROWS) {
-      const float* scales = static_cast<const float*>(tensors.weight_scales);
+      const float* scales = static_cast<const float*>(or_one(tensors.weight_scales));
 #pragma unroll
       for (int h = 0; h < 2 * M_BLOCKS; ++h) {
         const int row =
             first_weight_row_ + h / 2 * 64 + thread_ / 32 * 16 + thread_ % 32 / 4 + h % 2 * 8;
-        const unsigned index = problem.weight_scale_index<C>(expert_, row);
-        row_scales_[h] = has_weight_scales<Format>(tensors) ? scales[index] : 1.0f;
+        row_scales_[h] = scales[problem.weight_scale_index<C>(expert_, row)];
       }
     }
     if constexpr (WEIGHS_EARLY) {

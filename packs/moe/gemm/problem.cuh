@@ -34,8 +34,8 @@ struct Bias {
   FloatType type;
 };
 
-// h = g * sigmoid(alpha * g * P(g * g)) * m, where g = min(gate, limit). The polynomial P makes it
-// SiLU, either GELU or ReLU. m is clamp(up, limit) + beta if gated, g if squared, and else 1.
+// h = g * sigmoid(t * P(t * t)) * m, where g = min(gate, limit) and t = alpha * g. The polynomial P
+// makes it SiLU, either GELU or ReLU. m is clamp(up, limit) + beta if gated, g if squared, else 1.
 struct Activation {
   bool plain_swiglu;  // none of the constants matters
   bool squared;
@@ -68,12 +68,13 @@ struct Tensors {
   void* workspace;
   void* out;
   const void *ids, *slot_weights;  // for the direct kernels
-  const void *weight_scales, *token_scales, *bias;
+  const void *weight_scales, *token_scales;  // if null, see `or_one`
+  const void* bias;
   // The rest but the last have one value for each expert.
   const void* input_scales;              // static ones, of the tokens that this kernel quantizes
   const float *alphas, *betas, *limits;  // in place of the Activation's own
   const float *multipliers, *divisors;   // of the weight scales
-  const float* units;                    // in which the bias, beta and limit are given
+  const float* units;                    // of the scaled sums, the bias, beta and limit
   const void* group_scales;
 };
 
@@ -124,23 +125,26 @@ struct Problem {
 };
 
 __device__ inline bool has_factors(const Tensors& tensors) {
-  return tensors.multipliers || tensors.divisors;
+  return tensors.multipliers || tensors.divisors || tensors.units;
 }
 
 // Whether FP8's weight scales need more than copying.
 __device__ inline bool converts_scales(const Problem& problem, const Tensors& tensors) {
-  return problem.weight_scales.type != FloatType::f32 || has_factors(tensors);
+  return problem.weight_scales.type != FloatType::f32 || !tensors.weight_scales ||
+         has_factors(tensors);
+}
+
+__device__ inline float unit_of(const Tensors& tensors, int expert) {
+  return tensors.units ? tensors.units[expert] : 1.0f;
 }
 
 // What an expert's weight scales are multiplied by.
 __device__ inline float factor_of(const Problem& problem, const Tensors& tensors, int expert) {
   const WeightScales& s = problem.weight_scales;
+  if (!has_factors(tensors)) return 1.0f;
   const float multiplier = tensors.multipliers ? tensors.multipliers[expert * s.multiplier] : 1.0f;
-  return tensors.divisors ? multiplier * inverse(tensors.divisors[expert * s.divisor]) : multiplier;
-}
-
-__device__ inline float unit_of(const Tensors& tensors, int expert) {
-  return tensors.units ? tensors.units[expert] : 1.0f;
+  const float divisor = tensors.divisors ? tensors.divisors[expert * s.divisor] : 1.0f;
+  return unit_of(tensors, expert) * multiplier * inverse(divisor);
 }
 
 template <class C>

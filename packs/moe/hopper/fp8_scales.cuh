@@ -46,8 +46,9 @@ template <class C, int THREADS, bool CONVERTS> class Fp8Scales {
 
   // Also arrives on the stage's barrier, for these and the thread's earlier copies.
   __device__ void copy(const Ring<C>& ring, int k_step) const {
-    const float* token_scales =
-        at_offset<float>(tensors_.token_scales, problem_.token_scales.offset);
+    const float* token_scales = at_offset<float>(
+        CONVERTS ? or_one(tensors_.token_scales) : tensors_.token_scales,
+        problem_.token_scales.offset);
 #pragma unroll
     for (int slab = 0; slab < C::SLABS; ++slab) {
       // A slab past the end holds zeros, so any finite scale serves.
@@ -91,7 +92,7 @@ template <class C, int THREADS, bool CONVERTS> class Fp8Scales {
 
   template <int COUNT>
   __device__ void copy_of_weights(uint32_t to, int step, unsigned along) const {
-    const void* from = tensors_.weight_scales;
+    const void* from = CONVERTS ? or_one(tensors_.weight_scales) : tensors_.weight_scales;
     for_places<COUNT>([&](int place, int pass) {
       const unsigned index = weights_[pass] + along;
       if constexpr (CONVERTS) {

@@ -28,7 +28,7 @@ template <class C, int THREADS, class Body>
 __device__ void with_scales(const Problem& problem, const Tensors& tensors, Body body) {
   if constexpr (!C::FP8_TOKENS) {
     body.template operator()<FormatScales<C, THREADS>>();
-  } else if (converts_scales(problem, tensors)) {
+  } else if (converts_scales(problem, tensors) || !tensors.token_scales) {
     body.template operator()<Fp8Scales<C, THREADS, true>>();
   } else {
     body.template operator()<Fp8Scales<C, THREADS, false>>();

@@ -55,7 +55,7 @@ __device__ void multiply_scaled(Accumulators<C>& acc, const Problem& problem,
     for (int h = 0; h < 2 * C::M_BLOCKS; ++h) {
       const int row = first + h / 2 * 64 + h % 2 * 8, along = step * problem.weight_scales.column;
       const unsigned index = problem.weight_scale_index<C>(tile.expert, row) + along;
-      scales[h] = load_scale(tensors.weight_scales, type, index) * factor;
+      scales[h] = load_scale(or_one(tensors.weight_scales), type, index) * factor;
     }
   };
   if (converts_scales(problem, tensors)) {

@@ -11,8 +11,8 @@ enum class Encoding : int { bf16, f16, fp8, mxfp8, nvfp4 };
 
 struct InputTensors {
   const void* data;
-  const void* scales;         // fp32, E8M0 or E4M3, as the encoding has them
-  const float* global_scale;  // NVFP4's
+  const void* scales;         // fp32, E8M0 or E4M3, as the encoding has them; or null for 1
+  const float* global_scale;  // NVFP4's, or null for 1
   const void* input_scales;   // per expert, for a result in FP8 with a static scale
 };
 
@@ -87,7 +87,7 @@ class InputConverter {
   }
 
   __device__ float scale_of(Encoding from, int64_t token, int channel) const {
-    if (from <= Encoding::f16) return 1.0f;
+    if (from <= Encoding::f16 || !tensors_.scales) return 1.0f;
     const bool fp8 = from == Encoding::fp8, mx = from == Encoding::mxfp8;
     const int column = channel >> (fp8 ? 7 : mx ? 5 : 4);
     const int64_t index =
@@ -97,7 +97,7 @@ class InputConverter {
     if (fp8) return static_cast<const float*>(tensors_.scales)[index];
     const uint8_t byte = static_cast<const uint8_t*>(tensors_.scales)[index];
     if (mx) return from_e8m0(byte);
-    return from_e4m3(byte).x * *tensors_.global_scale;
+    return from_e4m3(byte).x * (tensors_.global_scale ? *tensors_.global_scale : 1.0f);
   }
 
   __device__ static float2 from_e4m3(uint16_t pair) {
