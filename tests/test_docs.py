@@ -36,14 +36,15 @@ def tutorial(tmp_path, monkeypatch, run):
 def test_the_tutorial_reaches_the_driver(tutorial, driver, tensors):
     exec(tutorial.replace('"cuda"', '"cpu"'), {})
     [launch] = driver.launches
-    assert (launch.symbol, launch.arguments[1]) == ("scale", struct.pack("f", 3))
+    assert ("bfloat16" in launch.symbol, launch.arguments[2]) == (True, struct.pack("f", 3))
+    assert (launch.grid, launch.block) == ((4, 1, 1), (256, 1, 1))
 
 
 @pytest.mark.nvcc
 @pytest.mark.gpu
 def test_the_tutorial_on_a_gpu(tutorial):
     exec(tutorial, names := {})
-    assert names["x"].tolist() == [3.0] * 1000
+    assert names["out"].tolist() == [3.0] * 1000
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,13 @@ def forms(tmp_path_factory):
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, copy, cwd=folder)
     [wheel], [sdist] = folder.glob("*-abi3-*.whl"), folder.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{copy.as_uri()}"}
+
+
+def test_auditwheel_accepts_the_wheels_tag(forms):
+    pytest.importorskip("auditwheel")
+    report = call(sys.executable, "-m", "auditwheel", "show", forms["wheel"])
+    oldest = re.search(r'platform\s+tag:\s+"manylinux_2_(\d+)_', report)
+    assert int(oldest[1]) <= int(re.search(r"-manylinux_2_(\d+)_", forms["wheel"].name)[1])
 
 
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])

@@ -127,7 +127,8 @@ def test_an_autotuner_keeps_its_configurations(pack_of):
         tuned[1,](torch.zeros(64, device="cuda"), None, n)
     pack = pack_of(tuned)
     for n, count in (1, 6), (7, 3):
-        assert len(kernels := pack.candidates("fill", n=n)) == count
+        kernels = pack.candidates("fill", n=n)
+        assert len(kernels) == count
         for kernel in kernels:
             kernel.launch(out := torch.zeros(64, device="cuda"), n, grid=1)
             assert out.tolist() == [2.5] * n + [0] * (64 - n)
