@@ -13,6 +13,7 @@ from kernel_manifest.schema import Parameter
 
 Signature = tuple[Parameter, ...]
 Warn = Callable[[str], None]
+_MAP_ALIGN = 16  # of the tensor behind a map
 
 
 class Leaf(NamedTuple):
@@ -63,6 +64,9 @@ def paths(fields: Sequence[Parameter], prefix: str = "") -> Iterator[str]:
 
 def _added(old: Parameter, path: str, addition: Addition, toolkit: str, warn: Warn) -> Parameter:
     new = replace(old, **{k: v for k, v in asdict(addition).items() if v is not None})
+    # A template's parameter may be a pointer in one instance and a map, which has both, in another.
+    if new.type == "tensor_map" and new.align <= _MAP_ALIGN:
+        new = replace(new, strided=False, align=1)
     if new.type != old.type:
         size = layout(replace(old, shape=()), toolkit).size if new.type == "bytes" else None
         new = replace(new, fields=(), values={}, size=size)
