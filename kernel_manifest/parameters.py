@@ -55,7 +55,8 @@ def layout(parameter: Parameter, toolkit: str) -> Layout:
     elif parameter.type in POINTERS:
         item = Layout(8, 8)
     elif parameter.type in SCALARS:
-        item = Layout(*[ELEMENTS[parameter.type].bits // 8] * 2)
+        width = ELEMENTS[parameter.type].bits // 8
+        item = Layout(width, width)
     else:
         item = struct_layout(parameter.fields, toolkit, parameter.align, parameter.type == "union")
     size = item.size if parameter.size is None else parameter.size
@@ -79,11 +80,13 @@ def passed(signature: Sequence[Parameter]) -> list[Parameter]:
     return [parameter for parameter in signature if not parameter.folded]
 
 
-def signature_problems(signature: Sequence[Parameter], path: str) -> list[Problem]:
-    # The older toolkit pads less, so nothing is refused here that is true of either.
+def signature_problems(
+    signature: Sequence[Parameter], path: str, toolkit: str = "12.0"
+) -> list[Problem]:
+    """By default for the toolkit that pads least, so that nothing true of another is refused."""
     problems = list(_field_problems(signature, path, 0))
-    problems = problems or list(_place_problems(signature, path, "12.0"))
-    if not problems and (size := struct_layout(passed(signature), "12.0").size) > _MOST_BYTES:
+    problems = problems or list(_place_problems(signature, path, toolkit))
+    if not problems and (size := struct_layout(passed(signature), toolkit).size) > _MOST_BYTES:
         return [Problem(path, f"takes {size} bytes and CUDA allows {_MOST_BYTES}; pass a pointer")]
     return problems
 

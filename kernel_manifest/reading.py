@@ -26,6 +26,7 @@ from kernel_manifest.schema import (
     TargetName,
     VersionText,
 )
+from kernel_manifest.targets import parse_cuda_version
 
 RESERVED_KEYS = frozenset((*ENTRY_KEYS, "device"))  # `device` is an argument of `select`
 _BLOCK_THREADS = 1024
@@ -73,8 +74,10 @@ def manifest_problems(manifest: Manifest) -> Iterator[Problem]:
     except msgspec.ValidationError:
         yield from documents.problems(json.loads(msgspec.json.encode(manifest)), Manifest)
         return
+    used = sorted({(parse_cuda_version(k.toolkit), k.signature) for k in kinds})
+    newest = {name: str(toolkit) for toolkit, name in used}  # which pads most
     for name, signature in manifest.signatures.items():
-        yield from signature_problems(signature, f"$.signatures.{name}")
+        yield from signature_problems(signature, f"$.signatures.{name}", newest.get(name, "12.0"))
     yield from _rules_problems(manifest.quirks)
     sizes = {kernel.sha256: kernel.size for kernel in kernels}
     if (

@@ -127,7 +127,7 @@ def test_a_defect_fails_the_build_and_writes_nothing(tmp_path, old, new, source,
 
 @pytest.mark.nvcc
 def test_one_kernel_can_have_its_own_flags_and_accept_spills(tmp_path):
-    own = 'allow_spills = true\nflags = ["-DOWN"]\n'
+    own = 'allow_spills = true\nflags = ["-DOWN", "-Xptxas", "-O3", "-dopt=on", "-x=cu"]\n'
     source = f"#ifdef OWN{SPILLS}#endif"
     pack = write_pack(tmp_path / "pack", RECIPE.replace("[1, 2]", "[1]") + own, source)
     assert builder.build(pack, tmp_path / "out").compiled == 1

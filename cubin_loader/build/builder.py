@@ -125,10 +125,14 @@ def _reuse(units: list[Unit], files: Files, output: Output) -> tuple[list[Outcom
     built: dict[str | None, list[KernelEntry]] = {}
     for kernel in previous.kernels:
         built.setdefault(kernel.inputs, []).append(kernel)
+    holding: dict[str, list[tuple[str, ...]]] = {}
+    for names in previous.built_from:
+        for name in names:
+            holding.setdefault(name, []).append(names)
 
     def find(unit: Unit) -> Iterator[Outcome]:
         # If none of the files that the compiler read has changed, it would read the same again.
-        for names in previous.built_from:
+        for names in holding.get(unit.setting.source, previous.built_from):
             entries = built.get(inputs := unit.fingerprint(files, names), [])
             made = [
                 Product(blob, k.symbol, previous.signatures[k.signature], k.launch)

@@ -14,7 +14,7 @@ def describe(job: Job, setting: Setting, compiled: Compiled, warn: signatures.Wa
     symbol, facts = compiled.symbol, compiled.facts
     if symbol not in facts.kernels:
         raise BuildError(f"{job.name}: {validation.missing_symbol(symbol, facts)}")
-    stated = compiled.signature
+    stated = compiled.signature  # a probe can misread a declaration, which the cubin then shows
     if stated is not None and len(stated) != len(facts.kernels[symbol].parameter_sizes):
         warn("nvcc's debug information lacks a parameter, so only sizes were checked")
         stated = None

@@ -10,7 +10,7 @@ The first instantiates a template, and the PTX spells out the answer to both.
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,9 @@ _QUESTION = "cubin_loader_question_"
 _ANSWER = re.compile(rf"^.*\.u64 {_QUESTION}(\d+)(?: = ([^;]+))?;\n", re.MULTILINE)
 _ENTRY = re.compile(r"^(?:\.\w+ )*\.entry ([\w$]+)", re.MULTILINE)
 _LINKER_NAME = re.compile(r"[\w$.]+")
+_LANGUAGE = "-x|--x"  # which would have the preprocessed text preprocessed again
+# These conflict with -G, or have it drop parameters.
+_OPTIMIZING = r"-Xptxas|--ptxas-options|-Xcicc(?!=--orig)|-?-dopt|-Ofc|--Ofast-compile"
 # What stands for folders that differ between machines, in __FILE__ and in line tables.
 _TOOLKIT, _SCRATCH = "toolkit:", "build:"
 
@@ -47,7 +50,7 @@ class Compiled(NamedTuple):
 def compile_unit(unit: Unit, compiler: nvcc.Nvcc, files: Files) -> tuple[list[Compiled], list[str]]:
     """Returns the outcome of each job, and the names of the files that were read."""
     with tempfile.TemporaryDirectory() as scratch:
-        return _Compilation(unit, compiler, files, Path(scratch)).run()
+        return _Compilation(unit, compiler, files, Path(scratch).resolve()).run()
 
 
 def read_prebuilt(unit: Unit, files: Files) -> tuple[list[Compiled], list[str]]:
@@ -74,22 +77,24 @@ class _Compilation:
         self.in_cubin: set[str] = set()  # names of __device__ constants
         self.machine = self.setting.target.replace("compute", "sm")
         self.virtual = self.machine.replace("sm", "compute")
-        source, flags = self.setting.source.strip("<>"), self.setting.flags
+        self.flags = _without(_LANGUAGE, self.setting.flags)
         self.options = [
             f"-gencode=arch={self.virtual},code={self.virtual}",
-            *([] if any("std=" in flag for flag in flags) else ["-std=c++20"]),
+            *([] if any("std=" in flag for flag in self.flags) else ["-std=c++20"]),
             # Names with internal linkage hold a hash of this path, which by default is absolute.
-            f"-Xcicc=--orig_src_path_name,{source}",
-            *flags,
+            f"-Xcicc=--orig_src_path_name,{self.setting.source.strip('<>')}",
+            *self.flags,
         ]
 
     def run(self) -> tuple[list[Compiled], list[str]]:
         text = self._preprocess()
         own = preprocessed.opened_files(text)
         names = sorted(name for name in own if not name.startswith((_TOOLKIT, _SCRATCH)))
+        self.files.hashes(names)  # now, so that an edit during the compilation is seen as one
         self._check_macros(names)
-        ptx, symbols, answers = self._front_end("kernels", text)
-        _, probes, _ = self._front_end("probe", probe.of(text), "-G", "-w")
+        ptx, symbols, answers = self._front_end("kernels", text, self.options)
+        debugging = [*_without(_OPTIMIZING, self.options), "-G", "-w"]
+        _, probes, _ = self._front_end("probe", probe.of(text), debugging)
         debug, _ = self._assemble(self.label, "probe", "-G")
         signatures = dwarf.read_signatures(debug, probes)
         numbers = {code for code, kind in self.questions.items() if kind == "long long"}
@@ -98,7 +103,7 @@ class _Compilation:
         for (name, variant), symbol, twin in zip(self.jobs, symbols, probes, strict=True):
             only = (f"-Xptxas=-e={symbol}",) if self.setting.instances else ()
             if only not in cubins:
-                cubin, report = self._assemble(name, "kernels", *self.setting.flags, *only)
+                cubin, report = self._assemble(name, "kernels", *self.flags, *only)
                 nvcc.check_report(name, report)
                 cubins[only] = cubin, report, read_cubin(cubin)
             cubin, report, facts = cubins[only]
@@ -162,18 +167,18 @@ class _Compilation:
                 )
 
     def _front_end(
-        self, stem: str, text: bytes, *more: str
+        self, stem: str, text: bytes, options: Sequence[str]
     ) -> tuple[str, list[str], dict[str, str]]:
         """Writes STEM.ptx. Returns its text, each job's kernel, and the answers."""
         (self.scratch / f"{stem}.cup").write_bytes(text)
         path = self.scratch / f"{stem}.ptx"
-        options = ["-ptx", *self.options, *more, path.with_suffix(".cup"), "-o", path]
-        # Debug information names the working folder, and nvcc does not escape it.
-        self.compiler.run(self.label, options, self.scratch if more else self.files.folder)
+        self.compiler.run(self.label, ["-ptx", *options, f"{stem}.cup", "-o", path], self.scratch)
         ptx, asked = path.read_text(encoding="utf-8", errors="replace"), list(self.questions)
         answers = {asked[int(index)]: answer or "0" for index, answer in _ANSWER.findall(ptx)}
         if ".debug_info" not in ptx:  # which would refer to them
-            path.write_text(ptx := _ANSWER.sub("", ptx), encoding="utf-8")
+            ptx = _ANSWER.sub("", ptx)
+        ptx = ptx.replace(f"{self.scratch}/", "")  # line tables name the working folder
+        path.write_text(ptx, encoding="utf-8")
         entries = list(dict.fromkeys(_ENTRY.findall(ptx)))
         return ptx, [_entry_of(job, answers, entries) for job in self.jobs], answers
 
@@ -183,6 +188,11 @@ class _Compilation:
         options = ["-cubin", target, "-Xptxas=-v", *flags, f"{stem}.ptx", "-o", output.name]
         report = self.compiler.run(name, options, self.scratch)
         return output.read_bytes(), report
+
+
+def _without(pattern: str, options: Sequence[str]) -> list[str]:
+    """Drops each option with its value, which follows an = or is the next item."""
+    return re.sub(rf"(?<!\S)(?:{pattern})[= ]\S+", "", " ".join(options)).split()
 
 
 def _rename(text: bytes, names: Mapping[str, str]) -> bytes:
@@ -202,7 +212,8 @@ def _entry_of(job: Job, answers: Mapping[str, str], entries: list[str]) -> str:
     symbol = job.variant.symbol
     if (exact := answers.get(symbol, symbol)) in entries:
         return exact
-    mangled = [e for e in entries if re.match(rf"_ZL?{len(symbol)}{re.escape(symbol)}[^I]", e)]
+    name = f"{len(symbol)}{re.escape(symbol)}"  # at global scope, or in an anonymous namespace
+    mangled = [e for e in entries if re.match(rf"_ZL?{name}[^I]|_ZN\d+_GLOBAL__N\w+{name}E", e)]
     if len(mangled) == 1:
         return mangled[0]
     if mangled:

@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,12 @@ def export(kernels: Any, folder: str | os.PathLike[str], *, name: str, version: 
     if not variants:
         raise CubinLoaderError("there is no kernel to export; launch or compile one first")
     signatures, entries = {}, {}
+    seen: dict[str, dict[str, set[Attribute]]] = defaultdict(lambda: defaultdict(set))
     for variant in variants:
-        entry = variant.entry([other for other in variants if other.op == variant.op])
+        for key, value in (variant.details | variant.integers).items():
+            seen[variant.op][key].add(value)
+    for variant in variants:
+        entry = variant.entry(seen[variant.op])
         stem = f"{variant.op}_{digest(repr([entry, variant.parameters]).encode())[:8]}"
         signatures[stem], entries[stem] = variant.parameters, {"name": stem, "signature": stem}
         entries[stem] |= entry
@@ -88,6 +93,7 @@ class _Variant:
         self.attributes: dict[str, Attribute] = {}
         # These become attributes only where they tell two kernels apart.
         self.details = {key: _attribute(getattr(metadata, key, None)) for key in _OPTIONS}
+        self.integers: dict[str, Attribute] = {}  # the type of each
         self._maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
         for index, argument in enumerate(source.fn.params):
             name = argument.name + "_" * (argument.name in RESERVED_KEYS)
@@ -103,21 +109,13 @@ class _Variant:
             spare = {"type": "void*", "optional": True, "unused": True}
             self.parameters.append({"name": f"triton_scratch_{index}", **spare})
 
-    def entry(self, siblings: "list[_Variant]") -> dict[str, Any]:
+    def entry(self, seen: Mapping[str, set[Attribute]]) -> dict[str, Any]:
+        """`seen` has each detail's and each integer's values among the op's variants."""
         metadata, requires = self.kernel.metadata, dict(self.requires)
-        others = [parameter for sibling in siblings for parameter in sibling.parameters]
-        for parameter in self.parameters:  # so that a large number selects the wider kernel
-            kinds = {
-                p["type"] for p in others if p["name"] == parameter["name"] and not p.get("folded")
-            }
-            if parameter["type"] == "i32" and kinds & {"i64", "u64"}:
-                bounds = {"min": -(1 << 31), "max": (1 << 31) - 1}
-                requires[parameter["name"]] = bounds | requires.get(parameter["name"], {})
-        telling = {
-            key: value
-            for key, value in self.details.items()
-            if any(sibling.details.get(key, value) != value for sibling in siblings)
-        }
+        for name, kind in self.integers.items():
+            if kind == "i32" and seen[name] & {"i64", "u64"}:  # which a large number must select
+                requires[name] = {"min": -(1 << 31), "max": (1 << 31) - 1} | requires.get(name, {})
+        telling = {key: value for key, value in self.details.items() if len(seen[key]) > 1}
         assumed = len(self.requires) + sum(p.get("align", 1) > 1 for p in self.parameters)
         return {
             "op": self.op,
@@ -165,7 +163,9 @@ class _Variant:
             self.parameters.append({"name": name, "type": (kind := _TYPES.get(kind, kind))})
             if kind not in INTEGERS:
                 self.details[f"{name}_type"] = kind
-            elif multiple > 1:
+                return
+            self.integers[name] = kind
+            if multiple > 1:
                 self.requires[name] = {"multiple_of": multiple}
 
     def _add_descriptor(self, name: str, element: str, block: str) -> None:

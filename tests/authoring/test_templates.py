@@ -13,6 +13,7 @@ name = "norm"
 version = "1"
 license = "mit or Apache-2.0"
 license_files = ["LICENSE"]
+flags = ["-lineinfo"]  # which names files
 include = ["made_up_package:include"]
 
 [[kernels]]

@@ -102,6 +102,13 @@ def test_all_faults_are_listed_at_once():
     assert [f"$.kernels[{index}]" in message for index in range(3)] == [True] * 3
 
 
+def test_a_field_must_fit_its_struct_under_the_kernels_own_toolkit():
+    fields = [{"name": "n", "type": "i32"}, {"name": "map", "type": "tensor_map"}]
+    signatures = {"plain": [{"name": "p", "type": "struct", "size": 192, "fields": fields}]}
+    read_manifest(json.dumps(document(entry(toolkit="12.8"), signatures=signatures)).encode())
+    assert "map ends past" in refusal(document(entry(toolkit="13.0"), signatures=signatures))
+
+
 def test_limits(monkeypatch):
     nested = {"name": "p", "type": "i32"}
     for _ in range(limits.STRUCT_DEPTH + 1):
