@@ -129,6 +129,8 @@ class Bounds(Record, frozen=True):
         )
 
     def __str__(self) -> str:
+        if self.min is not None and self.min == self.max and self.multiple_of == 1:
+            return f"exactly {self.min}"
         parts = [
             f"at least {self.min}" if self.min is not None else "",
             f"at most {self.max}" if self.max is not None else "",
