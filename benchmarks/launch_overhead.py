@@ -21,7 +21,7 @@ from cuda.bindings import driver
 
 import cubin_loader
 from cubin_loader import moe
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.testing.samples import random_experts
 
 N = 256
 CALLS = 100  # few enough that the stream's queue never fills

@@ -57,7 +57,7 @@ class Pack:
         self._catalog, self._given = catalog, tuple(given_settings)
         self.identity = identity.identify(catalog, self._given)
         self._selected: dict[object, Kernel] = {}
-        self._flattened: dict[str, tuple[Signature, tuple[Writes, ...]]] = {}
+        self._flattened: dict[object, tuple[Signature, tuple[Writes, ...]]] = {}
         self._choices: dict[Gpu, tuning.Choices] = {}
         _open_packs[self.identity] = self
         register_operators()
@@ -176,13 +176,15 @@ class Pack:
     def _kernel(self, entry: KernelEntry, device: Device, query: Any) -> Kernel:
         index = None if device is None or isinstance(device, Gpu) else index_of(device)
         parameters = self.manifest.signatures[entry.signature]
-        if entry.name not in self._flattened:
-            self._flattened[entry.name] = (
+        if (
+            key := (entry.signature, entry.toolkit, *entry.requires.items())
+        ) not in self._flattened:
+            self._flattened[key] = (
                 flatten(parameters, entry.toolkit, entry.requires),
                 tuple(map(writes, given(parameters))),
             )
         name = f"[{self.identity}, {json.dumps([entry.name, index, query])[1:]}"
-        flattened = self._flattened[entry.name]
+        flattened = self._flattened[key]
         return Kernel(_Origin(entry, parameters, *flattened, index, name, self._catalog, query))
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from cubin_loader.settings import warn_once
@@ -38,7 +39,7 @@ _SPELLINGS = {
 
 def translate(selector: Selector, op: str, query: Mapping[str, Value]) -> dict[str, Attribute]:
     kernels = selector.ops.get(op, ())
-    attributes = set[str]().union(*(kernel.attributes for kernel in kernels))
+    attributes = frozenset[str]().union(*(kernel.attributes for kernel in kernels))
     translated = {}
     for key, value in query.items():
         if not isinstance(value, int | str) and str(value).startswith("torch."):
@@ -55,10 +56,9 @@ def _spelling(dtype: str, values: list[Attribute | None]) -> str:
     return next((v for v in values if isinstance(v, str) and v.split("::")[-1] in known), dtype)
 
 
-def _warn_if_misspelt(selector: Selector, op: str, key: str, attributes: set[str]) -> None:
+def _warn_if_misspelt(selector: Selector, op: str, key: str, attributes: frozenset[str]) -> None:
     """Any other key is a dimension, which no kernel need mention. So a slip would go unseen."""
-    by_lower = {name.lower(): name for name in attributes}
-    if not (alike := difflib.get_close_matches(key.lower(), by_lower, 1, _ALIKE)):
+    if not (alike := _closest(key, attributes)):
         return
     manifest, kernels = selector.manifest, selector.ops[op]
     parameters = (p.name for kernel in kernels for p in manifest.signatures[kernel.signature])
@@ -66,5 +66,13 @@ def _warn_if_misspelt(selector: Selector, op: str, key: str, attributes: set[str
     if key not in parameters and not any(key in bounds for bounds in bounded):
         warn_once(
             f"{manifest.label} {op}: {key} is no attribute, so it chooses nothing. "
-            f"Did you mean {by_lower[alike[0]]}?"
+            f"Did you mean {alike}?"
         )
+
+
+@lru_cache(1024)
+def _closest(key: str, attributes: frozenset[str]) -> str | None:
+    by_lower = {name.lower(): name for name in attributes}
+    return next(
+        map(by_lower.get, difflib.get_close_matches(key.lower(), by_lower, 1, _ALIKE)), None
+    )

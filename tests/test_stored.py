@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from cubin_loader import Gpu, NoKernelError, TrustError, moe, open_pack
-from cubin_loader.moe import tuned
-from cubin_loader.moe.operands import operands_of
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.call import Call
+from cubin_loader.moe.pipelines import saved
+from cubin_loader.moe.pipelines.request import Request
+from cubin_loader.moe.testing.samples import random_experts
 from kernel_manifest.source_layout import digest
 
 H100 = Gpu("9.0", "13.0", name="NVIDIA H100 80GB HBM3")
@@ -70,16 +71,23 @@ def test_a_quirk_file():
 def test_a_tuning_file(scheme):
     pack, name = open_pack("./source", tuning="tuning"), scheme or "bf16"
     experts = random_experts(8, 256, 128, device="cpu", scheme=scheme)
-    layer = tuned.layer_key(operands_of(experts).shape, 2)
-    choices = [tuned.preferred(pack, H100, layer, tokens) for tokens in (1, 4)]
+    call = Call(torch.empty(1, 256).bfloat16(), experts, None, moe.Routing.renormalize(2))
+    by_tokens = pack.choices(H100).get(saved.layer_key(Request(call, H100)))
+    choices = [saved.preferred(by_tokens, tokens) for tokens in (1, 4)]
     assert choices == [(), (f"gemm1_{name}", f"gemm2_{name}")]
+
+
+def test_a_tuning_file_of_version_2():
+    pack = open_pack("./source", tuning=Path(__file__).with_name("stored") / "2" / "tuning")
+    assert "chosen" in str(explanation := pack.explain("saxpy", device=H100, dtype="f32", n=1024))
+    assert explanation.tuned and pack.choices(H100).get("own key") == {3: ("a", "b"), 8: ()}
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "int4", "int4_128"])
 def test_prepared_weights(scheme):
-    saved = torch.load("prepared.pt")[scheme]
-    stored = moe.Prepared(**saved["prepared"])
-    assert torch.equal(stored.dequantize(0), saved["values"])
+    kept = torch.load("prepared.pt")[scheme]
+    stored = moe.Prepared(**kept["prepared"])
+    assert torch.equal(stored.dequantize(0), kept["values"])
     # The shipped kernels still read this layout.
     fresh = moe.prepare(stored.restore(), "gate_first")
     assert fresh.tiling == stored.tiling and torch.equal(fresh.data, stored.data)

@@ -51,9 +51,9 @@ def _run(stand_in: Gpu | None) -> dict[str, Any]:
 
     from cubin_loader import moe
     from cubin_loader.moe.call import Call
-    from cubin_loader.moe.check import TOLERANCE, row_error
     from cubin_loader.moe.execution import plan_for
-    from cubin_loader.moe.samples import random_experts
+    from cubin_loader.moe.testing.check import TOLERANCE, row_error
+    from cubin_loader.moe.testing.samples import random_experts
 
     device = "meta" if stand_in else "cuda"
     torch.manual_seed(0)
@@ -74,7 +74,7 @@ def _run(stand_in: Gpu | None) -> dict[str, Any]:
         found["layer_us"] = (time.perf_counter() - start) * 1e6 / _REPEATS
         found["error"] = row_error(out, moe.reference(x, logits, experts, routing))
         found["correct"] = found["error"] < TOLERANCE
-    plan = plan_for(Call(x, experts, logits, routing), stand_in or x.get_device(), x)
+    plan = plan_for(Call(x, experts, logits, routing), stand_in or x.get_device())
     found["kernels"] = [
         {"name": k.name, "size": len(k.fetch()), "sha256": k.entry.sha256} for k in plan.kernels
     ]

@@ -39,7 +39,8 @@ def tune(
     gpu = gpu_of()
     import torch
 
-    from cubin_loader.moe import load_experts, samples, tuning
+    from cubin_loader.moe import autotune, load_experts
+    from cubin_loader.moe.testing import samples
 
     options: dict[str, Any] = {"dtype": torch.float16 if fp16 else torch.bfloat16}
     try:
@@ -53,7 +54,7 @@ def tune(
                 experts // ep_size, hidden, intermediate // tp_size, **options
             )
         with common.progress("Tuning") as advance:
-            done = tuning.tune_layer(weights, top_k, None, max_tokens, advance)
+            done = autotune.tune_layer(weights, top_k, None, max_tokens, advance)
     except (ValueError, torch.OutOfMemoryError) as error:
         raise SettingsError(f"cannot tune this layer: {error}") from None
     gain = geometric_mean(t.untuned_us / t.tuned_us for t in done.timings)

@@ -25,7 +25,12 @@ class _Parallel:
     ) -> None:
         """Every rank of the group makes its layer at the same point, with its own experts."""
         self._experts, self._group, self._local_step = experts, group, local_step
-        own = (experts.expert_offset, experts._local, experts._total, experts._hidden)
+        own = (
+            experts.expert_offset,
+            experts.sizes.local,
+            experts.sizes.total,
+            experts.sizes.hidden,
+        )
         shards = [own] * distributed.get_world_size(group)
         distributed.all_gather_object(shards, own, group)
         self._ranges = [range(first, first + count) for first, count, _, _ in shards]
@@ -66,9 +71,10 @@ class ExpertParallel(_Parallel):
     """
 
     def _check_ranges(self) -> None:
-        if sorted(e for own in self._ranges for e in own) != list(range(self._experts._total)):
+        total = self._experts.sizes.total
+        if sorted(e for own in self._ranges for e in own) != list(range(total)):
             raise ValueError(
-                f"the ranks must hold each of the {self._experts._total} experts once, and they "
+                f"the ranks must hold each of the {total} experts once, and they "
                 f"hold {self._ranges}; check expert_offset and total_experts"
             )
 
@@ -89,7 +95,7 @@ class ExpertParallel(_Parallel):
         distributed.all_to_all_single(arriving, counts, group=self._group)
         sent, received = counts.tolist(), arriving.tolist()
 
-        ids = topk_ids.clamp(-1, self._experts._total).int()
+        ids = topk_ids.clamp(-1, self._experts.sizes.total).int()
         parts = (hidden_states[tokens], ids[tokens], topk_weights[tokens].float())
         x, ids, weights = self._exchange(parts, sent, received)
         rows = self._local_step(x, ids, weights, self._experts, scale_input=scale_input)

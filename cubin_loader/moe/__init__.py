@@ -1,23 +1,25 @@
 """A fused Mixture-of-Experts layer: routing, gather, two GEMMs, activation and combine."""
 
 from cubin_loader.moe.activation import Activation
+from cubin_loader.moe.autotune import tactics, tune
 from cubin_loader.moe.call import ExpertRows
 from cubin_loader.moe.checkpoint.files import CheckpointError
 from cubin_loader.moe.checkpoint.loading import LoadedLayer, load_experts
 from cubin_loader.moe.experts import Experts
-from cubin_loader.moe.layer import fused_experts, fused_moe, route, workspace_bytes
-from cubin_loader.moe.packing import Prepared, prepare
-from cubin_loader.moe.quantized import Quantized, QuantizedStates
-from cubin_loader.moe.quantizer import quantize
-from cubin_loader.moe.reference import reference, reference_experts, reference_route
-from cubin_loader.moe.routing import Routing
-from cubin_loader.moe.tuning import tactics, tune
+from cubin_loader.moe.formats.packing import Prepared, prepare
+from cubin_loader.moe.formats.states import QuantizedStates
+from cubin_loader.moe.formats.weights import Quantized, quantize
+from cubin_loader.moe.functions import fused_experts, fused_moe, route, workspace_bytes
+from cubin_loader.moe.layer import Layer
+from cubin_loader.moe.routing.rule import Routing
+from cubin_loader.moe.testing.reference import reference, reference_experts, reference_route
 
 __all__ = [
     "Activation",
     "CheckpointError",
     "ExpertRows",
     "Experts",
+    "Layer",
     "LoadedLayer",
     "Prepared",
     "Quantized",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cubin_loader.moe import arguments
+from cubin_loader.moe.records import record
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
@@ -25,6 +26,7 @@ POLYNOMIALS: dict[Function, tuple[float, ...]] = {
 }
 
 
+@record
 @dataclass(frozen=True, eq=False)
 class Activation:
     """`function(gate) * up` if gated, and else `function(up)`. Make one with a class method."""
@@ -39,7 +41,7 @@ class Activation:
     def __post_init__(self) -> None:
         arguments.check_choice("function", self.function, get_args(Function))
         arguments.check_choice("gated", self.gated, (True, False))
-        for name, value in self._constants().items():
+        for name, value in self.constants().items():
             if isinstance(value, Tensor):
                 arguments.check_tensor(name, value, [torch.float32], ["local experts"])
             else:
@@ -75,10 +77,22 @@ class Activation:
         """The first weight then has one row for each channel. `relu2` is ReLU squared."""
         return cls(function, gated=False)
 
-    def _constants(self) -> dict[str, float | Tensor]:
+    def constants(self) -> dict[str, float | Tensor]:
         return {"alpha": self.alpha, "beta": self.beta, "limit": self.limit}
 
     @property
     def _has_default_constants(self) -> bool:
-        pairs = zip(self._constants().values(), (1.0, 0.0, math.inf), strict=True)
+        pairs = zip(self.constants().values(), (1.0, 0.0, math.inf), strict=True)
         return all(not isinstance(value, Tensor) and value == plain for value, plain in pairs)
+
+    def for_kernels(self) -> tuple[dict[str, object], dict[str, Tensor]]:
+        """The kernels' `Activation`, and the fields of their `Tensors` that overrule it."""
+        constants = self.constants()
+        tensors = {name: value for name, value in constants.items() if isinstance(value, Tensor)}
+        fields: dict[str, object] = {
+            "plain_swiglu": self.gated and self.function == "silu" and self._has_default_constants,
+            "squared": self.function == "relu2",
+            **constants | dict.fromkeys(tensors, 0.0),
+            **{f"p{power}": value for power, value in enumerate(POLYNOMIALS[self.function])},
+        }
+        return fields, {f"{name}s": tensor for name, tensor in tensors.items()}

@@ -5,13 +5,25 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-# The order is that of FloatType in packs/moe/common/numbers.cuh.
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.bfloat16, torch.float16)  # of the hidden states and the output
+TYPE_NAMES = {  # as the pack has them
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.uint8: "u8",
+}
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 MAX_WIDTH = 1 << 17  # hidden or intermediate size
 MAX_SLOTS = 1 << 24  # tokens x top_k
+_GATHER_REACH = 1 << 36  # bytes from a tensor's start
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
 
 
 def check_tensor(
@@ -75,11 +87,15 @@ def check_no_gradient(*named: tuple[str, Tensor | None]) -> None:
             )
 
 
-def empty(beside: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    """Naming the type adds a third to the time that this takes."""
-    if dtype is beside.dtype:
-        return beside.new_empty(rows, columns)
-    return beside.new_empty(rows, columns, dtype=dtype)
+def readable_in_place(tensor: Tensor) -> bool:
+    """Whether 16-byte loads can read its rows."""
+    (*outer, inner), size = tensor.stride(), tensor.element_size()
+    if inner != 1 or tensor.data_ptr() % 16 or tensor.is_neg():
+        return False
+    return all(
+        extent == 1 or (stride * size % 16 == 0 and extent * stride * size <= _GATHER_REACH)
+        for extent, stride in zip(tensor.shape, outer, strict=False)
+    )
 
 
 def device_index(name: str, tensor: Tensor) -> int:
@@ -89,3 +105,8 @@ def device_index(name: str, tensor: Tensor) -> int:
             "Move it there, or call moe.reference"
         )
     return tensor.get_device()
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    """The tensor itself if a kernel can read it as a plain array, and else a copy."""
+    return None if tensor is None else tensor.contiguous().resolve_neg()

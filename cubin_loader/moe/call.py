@@ -1,22 +1,25 @@
-"""One call of the layer: its arguments, their checks and its outputs.
+"""One call of the layer: its arguments, their checks, and its flat form.
 
-The public functions, the torch operator and the launches all work from these two records. This
-module must stay traceable by torch.compile.
+The functions, `Layer`, the torch operator and the plans all work from this record. This module must
+stay traceable by torch.compile.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from cubin_loader import Pack
 from cubin_loader.moe import arguments
 from cubin_loader.moe.experts import Experts
-from cubin_loader.moe.quantized import QuantizedStates
-from cubin_loader.moe.routing import Routing
-from cubin_loader.pack import Pack
+from cubin_loader.moe.formats.states import QuantizedStates, States
+from cubin_loader.moe.records import flatten, rebuild
+from cubin_loader.moe.routing.rule import Routing
 
 _ID_TYPES = (torch.int32, torch.int64)
+NO_ROUTING = flatten(None)
 
 
 class ExpertRows(NamedTuple):
@@ -29,21 +32,46 @@ class ExpertRows(NamedTuple):
     positions: Tensor  # [tokens, top_k] int32
 
 
-class Outputs(NamedTuple):
-    """Every tensor that a call writes."""
+class Own(NamedTuple):
+    """A call's own tensors, each of which may be None. The routing's and the experts' follow."""
 
-    out: Tensor | None = None  # the layer's output, or with finalize=False the expert rows
-    workspace: Tensor | None = None
-    ids: Tensor | None = None
-    weights: Tensor | None = None
-    positions: Tensor | None = None
+    out: Any  # the layer's output, or with finalize=False the expert rows
+    workspace: Any
+    ids_out: Any
+    weights_out: Any  # these two are the rest of ExpertRows
+    positions_out: Any
+    x: Any  # the hidden states, or their codes
+    x_scale: Any
+    x_global_scale: Any
+    logits: Any
+    topk_ids: Any
+    topk_weights: Any
+
+
+WRITTEN = Own._fields.index("x")  # those before it
+
+Tensors = Sequence[Any]
+
+
+class Spec(NamedTuple):
+    """All of a call but its tensors and its pack."""
+
+    experts: str
+    routing: str = NO_ROUTING.text
+    states: str = ""  # their format, if they are quantized
+    swizzled: bool = False
+    scale_input: bool = False
+    finalize: bool = True
+    fuse_finalize: bool = False
+    pdl: bool = True
+    force: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
 class Call:
     """Has either logits and a routing, or given ids and weights."""
 
-    hidden_states: Tensor | QuantizedStates
+    hidden_states: States
     experts: Experts
     logits: Tensor | None = None
     routing: Routing | None = None
@@ -55,6 +83,44 @@ class Call:
     pdl: bool = True
     pack: Pack | None = None
     force: tuple[str, ...] = ()
+    out: Tensor | None = None
+    workspace: Tensor | None = None
+    ids_out: Tensor | None = None
+    weights_out: Tensor | None = None
+    positions_out: Tensor | None = None
+
+    @classmethod
+    def of(cls, spec: Spec, tensors: Tensors, pack: Pack | None) -> Self:
+        own, rest = Own(*tensors[: len(Own._fields)]), iter(tensors[len(Own._fields) :])
+        routing, experts, x = rebuild(spec.routing, rest), rebuild(spec.experts, rest), own.x
+        if spec.states:
+            options = {"global_scale": own.x_global_scale, "swizzled": spec.swizzled}
+            x = QuantizedStates(spec.states, x, own.x_scale, **options)  # type: ignore[arg-type]
+        routed = (own.logits, routing, own.topk_ids, own.topk_weights)
+        switches = (spec.scale_input, spec.finalize, spec.fuse_finalize, spec.pdl)
+        return cls(x, experts, *routed, *switches, pack, spec.force, *own[:WRITTEN])
+
+    def flat(self) -> tuple[Spec, Tensors]:
+        x, experts = self.hidden_states, self.experts.flat
+        routing = NO_ROUTING if self.routing is None else self.routing.flat
+        states: tuple[Any, ...] = (x, None, None, "", False)
+        if isinstance(x, QuantizedStates):
+            states = (x.data, x.scale, x.global_scale, x.format, x.swizzled)
+        switches = (self.scale_input, self.finalize, self.fuse_finalize, self.pdl)
+        force = self.force if isinstance(self.force, str) else tuple(self.force)
+        return Spec(experts.text, routing.text, *states[3:], *switches, force), (
+            self.out,
+            self.workspace,
+            self.ids_out,
+            self.weights_out,
+            self.positions_out,
+            *states[:3],
+            self.logits,
+            self.topk_ids,
+            self.topk_weights,
+            *routing.tensors,
+            *experts.tensors,
+        )
 
     @property
     def data(self) -> Tensor:
@@ -69,81 +135,85 @@ class Call:
         assert self.topk_ids is not None
         return self.topk_ids.shape[1]
 
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        tokens = self.data.shape[0]
+        return tokens if self.finalize else tokens * self.top_k, self.experts.sizes.hidden
+
     def check_inputs(self, any_float: bool = False) -> None:
         x, experts = self.hidden_states, self.experts
-        if not isinstance(experts, Experts):
-            raise TypeError("experts must be a moe.Experts, such as Experts.bf16(gate_up, down)")
+        check_experts(experts)
         if self.fuse_finalize and not self.finalize:
             raise ValueError("fuse_finalize=True contradicts finalize=False")
+        if isinstance(self.force, str):
+            raise TypeError(f"force takes a tuple of kernel names; write ({self.force!r},)")
         device, padded = experts.gate_up.device, experts.gate_up.shape[2]
         if not isinstance(x, QuantizedStates):
-            dtypes = arguments.FLOATS if any_float else (experts._dtype,)
+            dtypes = arguments.FLOATS if any_float else (experts.sizes.dtype,)
             arguments.check_tensor("hidden_states", x, dtypes, None)
-        width = padded if len(x.shape) == 2 and x.shape[1] == padded else experts._hidden
-        arguments.check_shape("hidden_states", x.shape, ("tokens", width))
+        shape = x.shape
+        width = padded if len(shape) == 2 and shape[1] == padded else experts.sizes.hidden
+        arguments.check_shape("hidden_states", shape, ("tokens", width))
         arguments.check_device("hidden_states", self.data.device, device)
-        tokens = x.shape[0]
+        tokens = shape[0]
         if self.topk_ids is not None or self.topk_weights is not None:
             arguments.check_tensor("topk_ids", self.topk_ids, _ID_TYPES, (tokens, "top_k"), device)
             if not 1 <= self.top_k <= arguments.MAX_TOP_K:
                 most = arguments.MAX_TOP_K
                 raise ValueError(f"topk_ids must have 1 to {most} columns, not {self.top_k}")
-            shape = (tokens, self.top_k)
+            slots = (tokens, self.top_k)
             arguments.check_tensor(
-                "topk_weights", self.topk_weights, arguments.FLOATS, shape, device
+                "topk_weights", self.topk_weights, arguments.FLOATS, slots, device
             )
         else:
             check_routing(self.routing)
-            shape = (tokens, experts._total)
-            arguments.check_tensor("logits", self.logits, arguments.FLOATS, shape, device)
+            scores = (tokens, experts.sizes.total)
+            arguments.check_tensor("logits", self.logits, arguments.FLOATS, scores, device)
             assert self.routing is not None and self.logits is not None
-            self.routing._check_logits(self.logits)
+            self.routing.check_logits(self.logits)
 
-    def outputs(self, out: Tensor | None, workspace: Tensor | None, ids: Tensor | None) -> Outputs:
-        """After `check_inputs`: checks the tensors that the caller gave, and makes the others."""
-        x, dtype = self.data, self.experts._dtype
-        tokens, top_k, hidden = x.shape[0], self.top_k, self.experts._hidden
-        rows = tokens if self.finalize else tokens * top_k
-        if out is not None:
-            arguments.check_tensor("out", out, (dtype,), (rows, hidden), x.device)
+    def check_outputs(self) -> None:
+        """After `check_inputs`."""
+        x = self.data
+        if self.out is not None:
+            dtypes = (self.experts.sizes.dtype,)
+            arguments.check_tensor("out", self.out, dtypes, self.out_shape, x.device)
         if torch.is_grad_enabled():
-            routed = (
-                ("logits", self.logits) if self.routing else ("topk_weights", self.topk_weights)
-            )
-            arguments.check_no_gradient(
-                ("hidden_states", x), routed, ("out", out), *self.experts._tensors
-            )
-        if out is None:
-            out = arguments.empty(x, rows, hidden, dtype)
-        if workspace is not None:
-            arguments.check_tensor("workspace", workspace, (torch.uint8,), ("bytes",), x.device)
-        if ids is not None:
-            types = (torch.int16, *_ID_TYPES)
-            arguments.check_tensor("ids_out", ids, types, (tokens, top_k), x.device)
-        if self.finalize:
-            return Outputs(out, workspace, ids)
-        weights = x.new_empty((tokens, top_k), dtype=torch.float32)
-        return Outputs(
-            out, workspace, ids, weights, x.new_empty((tokens, top_k), dtype=torch.int32)
-        )
+            arguments.check_no_gradient(*self.differentiable())
+        if self.workspace is not None:
+            arguments.check_tensor("workspace", self.workspace, [torch.uint8], ["bytes"], x.device)
+        if self.ids_out is not None:
+            types, shape = (torch.int16, *_ID_TYPES), (x.shape[0], self.top_k)
+            arguments.check_tensor("ids_out", self.ids_out, types, shape, x.device)
+
+    def differentiable(self) -> list[tuple[str, Tensor | None]]:
+        """What a caller could expect a gradient to reach."""
+        routed = ("logits", self.logits) if self.routing else ("topk_weights", self.topk_weights)
+        named = zip(self.experts.flat.names, self.experts.flat.tensors, strict=True)
+        # transformers keeps scales as parameters, which need a gradient by default.
+        weights = [(name, tensor) for name, tensor in named if not name.endswith("_scale")]
+        return [("hidden_states", self.data), routed, ("out", self.out), *weights]
+
+    def with_outputs(self) -> Self:
+        """With those made that the caller did not give."""
+        x, made = self.data, {}
+        if self.out is None:
+            made["out"] = x.new_empty(self.out_shape, dtype=self.experts.sizes.dtype)
+        if not self.finalize and self.weights_out is None:
+            made["weights_out"] = x.new_empty((x.shape[0], self.top_k), dtype=torch.float32)
+            made["positions_out"] = x.new_empty((x.shape[0], self.top_k), dtype=torch.int32)
+        return replace(self, **made)  # type: ignore[arg-type]
+
+    def result(self) -> Tensor | ExpertRows:
+        assert self.out is not None
+        if self.weights_out is None or self.positions_out is None:
+            return self.out
+        return ExpertRows(self.out, self.weights_out, self.positions_out)
 
 
-@dataclass(eq=False)
-class RouteCall:
-    logits: Tensor
-    routing: Routing
-    pack: Pack | None = None
-
-    def outputs(self) -> Outputs:
-        check_routing(self.routing)
-        self.routing._check_logits(self.logits)
-        if torch.is_grad_enabled():
-            arguments.check_no_gradient(("logits", self.logits))
-        shape = (self.logits.shape[0], self.routing.top_k)
-        return Outputs(
-            ids=self.logits.new_empty(shape, dtype=torch.int32),
-            weights=self.logits.new_empty(shape, dtype=torch.float32),
-        )
+def check_experts(experts: object) -> None:
+    if not isinstance(experts, Experts):
+        raise TypeError("experts must be a moe.Experts, such as Experts.bf16(gate_up, down)")
 
 
 def check_routing(routing: object) -> None:

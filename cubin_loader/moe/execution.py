@@ -1,132 +1,231 @@
-"""Takes a call through its checks and its plan. This is the hot path of an eager call."""
+"""Takes a call through its checks and its plan to the launches.
 
-import dataclasses
-from collections.abc import Iterator
+Plans are kept by a call's text and its tensors' layouts. They hold no tensor and no address: each
+call hands all of its tensors to the launcher.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter
+from dataclasses import replace
+from operator import is_
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
-from cubin_loader import Gpu, Pack
+from cubin_loader import Gpu, Pack, layouts
 from cubin_loader.moe import arguments
-from cubin_loader.moe.arguments import FLOATS
-from cubin_loader.moe.call import Call, Outputs, RouteCall
-from cubin_loader.moe.choice import Request
-from cubin_loader.moe.experts import Experts
-from cubin_loader.moe.launches import Tensors, launch_layer, launch_route
-from cubin_loader.moe.operands import forget_checked_calls, operands_of
-from cubin_loader.moe.plan import Plan, plan_layer, rule_of
-from cubin_loader.moe.quantized import QuantizedStates
-from cubin_loader.moe.routing import Routing
-from cubin_loader.moe.source import States, is_readable, readable, source_of
+from cubin_loader.moe.call import Call, ExpertRows, Own, Spec, Tensors
+from cubin_loader.moe.formats.layouts import check_in_place
+from cubin_loader.moe.formats.states import readable, source_of
+from cubin_loader.moe.kernels import moe_pack
+from cubin_loader.moe.pipelines.base import Pipeline
+from cubin_loader.moe.pipelines.choice import Planner
+from cubin_loader.moe.pipelines.request import Request
+from cubin_loader.moe.pipelines.workspace import Workspace, workspace_of
+from cubin_loader.moe.records import rebuild
+from cubin_loader.moe.routing.launch import Router
 
-Seen = tuple[Experts, int, Pack | None]  # with the call's top_k and pack
+Result = Tensor | ExpertRows
 
-_CALLS_KEPT = 4096
-_call_options = attrgetter("scale_input", "finalize", "fuse_finalize", "pack", "force")
-_routing_choices = attrgetter(*(f.name for f in dataclasses.fields(Routing) if f.name != "bias"))
+_KEPT = 4096  # entries in each table, which starts afresh when it is full
+_OWN, _X = len(Own._fields), Own._fields.index("x")
 
 
-_watchers: list[list[Seen]] = []
+class _Ready(NamedTuple):
+    """A call that has passed its checks."""
+
+    launch: Callable[..., None]
+    numbers: tuple[int, ...]
+    rows: int
+    hidden: int
+    dtype: torch.dtype | None  # of the output, unless the hidden states have it
+    scratch: int  # elements of that type
+    differentiable: tuple[int, ...]  # positions among the tensors
+
+
+class Plans:
+    """Those of all the calls with one pack and one `Spec`."""
+
+    def __init__(self) -> None:
+        self._ready: dict[object, _Ready] = {}
+        self._planners: dict[object, Planner] = {}
+
+    def repeat(self, tensors: Tensors) -> Tensor | None:
+        """Runs a call that is like an earlier one, or gives None. This is the hot path."""
+        ready = self._ready.get(layouts(*tensors))
+        if ready is None:
+            return None
+        launch, numbers, rows, hidden, dtype, size, differentiable = ready
+        if torch.is_grad_enabled():
+            for position in differentiable:
+                if tensors[position].requires_grad:
+                    return None
+        out, scratch = tensors[0], tensors[1]
+        if out is None:  # naming the type adds a third to the time that this takes
+            x = tensors[_X]
+            out = x.new_empty(rows, hidden, dtype=dtype) if dtype else x.new_empty(rows, hidden)
+        launch(out, out.new_empty(size) if scratch is None else scratch, *tensors, *numbers)
+        return out  # type: ignore[no-any-return]
+
+    def run(self, call: Call, pack: Pack) -> Result:
+        """Runs a call that has passed its checks. What the kernels cannot use is copied."""
+        device = arguments.device_index("hidden_states", call.data)
+        if not call.data.shape[0]:
+            return call.with_outputs().result()
+        for seen in _watchers:
+            seen.append((call, pack))
+        staged = _staged(call)
+        tensors = staged.flat()[1]
+        planner, tokens = self.planner(staged, tensors, pack, device), call.data.shape[0]
+        plan, workspace = planner.plan(tokens), workspace_of(tokens, call.top_k, call.experts)
+        numbers = (*workspace, *plan.numbers(tokens, workspace))
+        _check_workspace(call.workspace, workspace.size)
+        if (
+            staged is call
+            and call.finalize
+            and len(plan.sequences) == 1
+            and (key := layouts(*tensors))
+        ):
+            dtype, first = call.experts.sizes.dtype, plan.sequences[0].launch_untraced
+            outputs = (*call.out_shape, None if call.data.dtype is dtype else dtype)
+            wanted = {id(tensor) for _, tensor in call.differentiable() if tensor is not None}
+            positions = tuple([i for i, tensor in enumerate(tensors) if id(tensor) in wanted])
+            _put(self._ready, key, _Ready(first, numbers, *outputs, workspace.size // 2, positions))
+            if (out := self.repeat(tensors)) is not None:
+                return out
+        return _launch_in_steps(call, staged.with_outputs(), plan, workspace, numbers)
+
+    def planner(self, call: Call, tensors: Tensors, pack: Pack, device: int | Gpu) -> Planner:
+        small = (call.logits, call.topk_ids, call.topk_weights, call.ids_out)
+        types = [None if tensor is None else tensor.dtype for tensor in small]
+        weights = layouts(*tensors[_OWN:])
+        key = (device, weights, call.top_k, source_of(call.hidden_states), *types)
+        if planner := self._planners.get(key):
+            return planner
+        check_in_place(call.experts)
+        planner = Planner(pack, Request(call, device))
+        if weights is not None:
+            _put(self._planners, key, planner)
+        return planner
+
+    def forget(self) -> None:
+        self._ready.clear()
+        self._planners.clear()
+
+
+_plans: WeakKeyDictionary[Pack, dict[Spec, Plans]] = WeakKeyDictionary()
+_all_plans: WeakKeyDictionary[Plans, None] = WeakKeyDictionary()  # with those only a Layer holds
+_routers: WeakKeyDictionary[Pack, Router] = WeakKeyDictionary()
+_watchers: list[list[tuple[Call, Pack]]] = []
+
+
+def plans_for(pack: Pack, spec: Spec) -> Plans:
+    """`pack` is from `moe_pack`."""
+    by_spec = _plans.get(pack) or _plans.setdefault(pack, {})
+    if (plans := by_spec.get(spec)) is None:
+        _put(by_spec, spec, plans := Plans())
+        _all_plans[plans] = None
+    return plans
+
+
+def router_for(pack: Pack) -> Router:
+    return _routers.get(pack) or _routers.setdefault(pack, Router(pack))
+
+
+def plan_for(call: Call, device: int | Gpu, tuned: bool = True) -> Pipeline:
+    """The plan alone, which needs neither real tensors nor a real GPU."""
+    planner = Planner(pack := moe_pack(call.pack), Request(call, device), tuned)
+    assert pack  # which the planner does not keep
+    return planner.plan(call.data.shape[0])
+
+
+def forget_plans() -> None:
+    for plans in list(_all_plans):
+        plans.forget()
 
 
 @contextmanager
-def watching() -> Iterator[list[Seen]]:
-    """Lists the layers that are called meanwhile."""
-    forget_checked_calls()  # so that each shape passes through the planning again
-    seen: list[Seen] = []
-    _watchers.append(seen)
+def watching() -> Iterator[list[tuple[Call, Pack]]]:
+    """Lists a call of each shape that is made meanwhile, for `moe.tune`."""
+    forget_plans()  # so that each shape passes through the planning again
+    _watchers.append(seen := [])
     try:
         yield seen
     finally:
         _watchers.pop()
 
 
-def forget_plans() -> None:
-    plan_layer.cache_clear()
-    forget_checked_calls()
+def _put(table: dict[Any, Any], key: object, value: object) -> None:
+    if len(table) >= _KEPT:
+        table.clear()
+    table[key] = value
 
 
-def execute(call: Call | RouteCall, outputs: Outputs) -> None:
-    if isinstance(call, RouteCall):
-        launch_route(call, outputs)
-    else:
-        _plan_and_launch(call, outputs)
+def _staged(call: Call) -> Call:
+    """The call itself, or one with copies in the places of the tensors that need them."""
+    changes: dict[str, Any] = {"hidden_states": readable(call.hidden_states)}
+    for name in ("logits", "topk_ids", "topk_weights"):
+        changes[name] = arguments.dense(getattr(call, name))
+    for name in ("out", "ids_out"):
+        changes[name] = _writable(name, getattr(call, name))
+    for name in ("routing", "experts"):
+        changes[name] = _with_dense_vectors(getattr(call, name))
+    if all(value is getattr(call, name) for name, value in changes.items()):
+        return call
+    return replace(call, **changes)
 
 
-def run_eagerly(
-    call: Call, out: Tensor | None, workspace: Tensor | None, ids: Tensor | None
-) -> Outputs:
-    """Checks and plans cost more than launches, so a call like an earlier one skips them."""
-    try:
-        operands, key = operands_of(call.experts), _signature(call, ids)
-        plan = operands.checked_calls.get(key)
-    except (AttributeError, TypeError, RuntimeError):  # an odd argument, which the checks will name
-        key, plan = (), None
-    if plan:
-        outputs = call.outputs(out, workspace, ids)
-        launch_layer(call, operands, plan, call.hidden_states, outputs)
-        return outputs
-    call.check_inputs()
-    plan = _plan_and_launch(call, outputs := call.outputs(out, workspace, ids))
-    if key and is_readable(call.hidden_states):
-        if len(operands.checked_calls) >= _CALLS_KEPT:
-            operands.checked_calls.clear()
-        operands.checked_calls[key] = plan
-    return outputs
+def _with_dense_vectors(record: Any) -> Any:
+    """The kernels read what has one value for each expert as a plain array."""
+    tensors = record.flat.tensors if record else ()
+    dense = [arguments.dense(tensor) if tensor.ndim == 1 else tensor for tensor in tensors]
+    return record if all(map(is_, dense, tensors)) else rebuild(record.flat.text, iter(dense))
 
 
-def _signature(call: Call, ids_out: Tensor | None) -> tuple[object, ...]:
-    """All that `check_inputs` and the plan depend on, apart from the experts."""
-    states, x, routing = call.hidden_states, call.data, call.routing
-    facts: list[object] = [x.stride(), x.data_ptr() % 16, x.is_neg(), _call_options(call)]
-    if isinstance(states, QuantizedStates):
-        facts += source_of(states), states.scale.stride(), states.scale.is_neg()
-    tensors: Tensors
-    if routing is None:
-        tensors = (x, call.topk_ids, call.topk_weights, None)
-    else:
-        tensors = (x, call.logits, routing.bias, ids_out)
-        facts += type(routing), _routing_choices(routing)
-    for t in tensors:
-        facts.append(None if t is None else (t.shape, t.dtype, t.device, t.layout))
-    return tuple(facts)
+def _writable(name: str, tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or (
+        tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
+    ):
+        return tensor
+    if any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True)):
+        raise ValueError(f"{name} is an expanded tensor, so its elements share memory")
+    return tensor.new_empty(tensor.shape)
 
 
-def _plan_and_launch(call: Call, outputs: Outputs) -> Plan | None:
-    device = arguments.device_index("hidden_states", call.data)
-    if call.data.shape[0] == 0:
-        return None
-    for seen in _watchers:
-        seen.append((call.experts, call.top_k, call.pack))
-    x = readable(call.hidden_states)
-    id_bytes = 0 if outputs.ids is None else outputs.ids.element_size()
-    plan = plan_for(call, device, x, id_bytes)
-    launch_layer(call, operands_of(call.experts), plan, x, outputs)
-    return plan
-
-
-def plan_for(
-    call: Call, device: int | Gpu, states: States, id_bytes: int = 0, tuned: bool = True
-) -> Plan:
-    """`states` are the call's own, or their readable copy."""
-    shape, rule = operands_of(call.experts).shape, None
-    if call.routing is not None and call.logits is not None:
-        rule = rule_of(call.routing, shape.total_experts, FLOATS.index(call.logits.dtype), id_bytes)
-    force = call.force if isinstance(call.force, str) else tuple(call.force)
-    return plan_layer(
-        Request(
-            call.pack,
-            force,
-            device,
-            shape,
-            call.hidden_states.shape[0],
-            call.top_k,
-            rule,
-            source_of(states),
-            call.scale_input,
-            call.finalize,
-            call.fuse_finalize,
-            tuned,
+def _check_workspace(given: Tensor | None, size: int) -> None:
+    if given is not None and given.numel() < size:
+        raise ValueError(
+            f"workspace has {given.numel()} bytes, and this call needs {size}; "
+            "size it with moe.workspace_bytes"
         )
-    )
+    if given is not None and (not given.is_contiguous() or given.data_ptr() % 16):
+        raise ValueError(
+            "workspace must be contiguous and 16-byte aligned, as torch.empty makes it"
+        )
+
+
+def _launch_in_steps(
+    call: Call, staged: Call, plan: Pipeline, workspace: Workspace, numbers: tuple[int, ...]
+) -> Result:
+    """For a call that needs torch's help between the launches, or after them."""
+    out, scratch = staged.out, staged.workspace
+    assert out is not None
+    scratch = out.new_empty(workspace.size, dtype=torch.uint8) if scratch is None else scratch
+    for index, sequence in enumerate(plan.sequences):
+        if index:
+            out.zero_()
+        sequence.launch_untraced(out, scratch, *staged.flat()[1], *numbers)
+    for offset, to in (
+        (workspace.slot_rows, staged.positions_out),
+        (workspace.slot_weights, staged.weights_out),
+    ):
+        if to is not None:
+            to.copy_(scratch[offset : offset + to.nbytes].view(to.dtype).view(to.shape))
+    if staged.weights_out is not None and call.scale_input:
+        staged.weights_out.fill_(1)
+    for name in ("out", "ids_out"):
+        if (given := getattr(call, name)) is not None and given is not getattr(staged, name):
+            setattr(staged, name, given.copy_(getattr(staged, name)))
+    return staged.result()

@@ -1,19 +1,22 @@
 """The weights of one rank's experts, with all that says how to read them."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, Self, TypedDict, Unpack, get_args
+from typing import ClassVar, NamedTuple, Self, TypedDict, Unpack, get_args
 
 import torch
 from torch import Tensor
 
 from cubin_loader.moe import arguments
 from cubin_loader.moe.activation import Activation
-from cubin_loader.moe.packing import Layout, Prepared, prepare
-from cubin_loader.moe.quantized import Quantized
+from cubin_loader.moe.arguments import DTYPES
+from cubin_loader.moe.formats.base import Format
+from cubin_loader.moe.formats.packing import SCALE_TYPES, Layout, Prepared, prepare
+from cubin_loader.moe.formats.table import FORMATS
+from cubin_loader.moe.formats.weights import Quantized
+from cubin_loader.moe.records import Flat, flatten, record
 
 Weights = Tensor | Quantized | Prepared
 
-DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 SWIGLU = Activation.swiglu()
 
 
@@ -32,6 +35,17 @@ class ExpertOptions(TypedDict, total=False):
 _DEFAULTS = ExpertOptions(activation=SWIGLU)
 
 
+class Sizes(NamedTuple):
+    """With every default filled in, and without padding."""
+
+    dtype: torch.dtype
+    local: int
+    total: int
+    hidden: int
+    intermediate: int
+
+
+@record
 @dataclass(frozen=True, eq=False)
 class Experts:
     """Make one with a class method. 16-bit and FP8 weights are used where they lie.
@@ -54,7 +68,8 @@ class Experts:
     total_experts: int | None = None
     hidden_size: int | None = None
     intermediate_size: int | None = None
-    _tensors: ClassVar[tuple[tuple[str, Tensor], ...]]  # each instance's own, with their names
+    sizes: ClassVar[Sizes]  # each instance has its own of these two
+    flat: ClassVar[Flat]
 
     @classmethod
     def bf16(cls, gate_up: Tensor, down: Tensor, **options: Unpack[ExpertOptions]) -> Self:
@@ -76,38 +91,12 @@ class Experts:
         **options: Unpack[ExpertOptions],
     ) -> Self:
         """4-bit weights that are not yet prepared are repacked here, into a copy."""
-        arguments.check_choice("dtype", dtype, DTYPE_NAMES)
+        arguments.check_choice("dtype", dtype, DTYPES)
         gated = getattr(options.get("activation"), "gated", True)
         gate_up = _ready(
             "gate_up", gate_up, options.get("layout", "gate_first") if gated else None, dtype
         )
-        if isinstance(gate_up, Quantized) and gate_up.input_scale is not None:
-            # A token is quantized once for all its experts, so they share the largest scale.
-            shared = gate_up.input_scale.max().expand_as(gate_up.input_scale)
-            gate_up = replace(gate_up, input_scale=shared)
         return cls(gate_up, _ready("down", down, None, dtype), dtype=dtype, **_DEFAULTS | options)
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        return (
-            self.gate_up.dtype if isinstance(self.gate_up, Tensor) else self.dtype or torch.bfloat16
-        )
-
-    @property
-    def _local(self) -> int:
-        return self.gate_up.shape[0]
-
-    @property
-    def _total(self) -> int:
-        return self._local if self.total_experts is None else self.total_experts
-
-    @property
-    def _hidden(self) -> int:
-        return self.gate_up.shape[2] if self.hidden_size is None else self.hidden_size
-
-    @property
-    def _intermediate(self) -> int:
-        return self.down.shape[2] if self.intermediate_size is None else self.intermediate_size
 
     def __post_init__(self) -> None:
         if not isinstance(self.activation, Activation):
@@ -115,25 +104,34 @@ class Experts:
         arguments.check_choice("layout", self.layout, get_args(Layout))
         if not self.activation.gated and self.layout != "gate_first":
             raise ValueError(f"layout={self.layout!r} needs a gated activation")
+        self._check_formats()
+        object.__setattr__(self, "sizes", self._sizes())
         self._check_weights()
         self._check_range()
-        device, local = self.gate_up.device, self._local
+        device, local = self.gate_up.device, self.sizes.local
         for name, bias, weight in (
             ("gate_up_bias", self.gate_up_bias, self.gate_up),
             ("down_bias", self.down_bias, self.down),
         ):
             if bias is not None:
                 arguments.check_tensor(name, bias, arguments.FLOATS, weight.shape[:2], device)
-        for name, value in self.activation._constants().items():
+        for name, value in self.activation.constants().items():
             if isinstance(value, Tensor):
                 arguments.check_tensor(name, value, [torch.float32], [local], device)
-        named = {name: getattr(self, name) for name in _TENSORS} | self.activation._constants()
-        tensors = tuple((name, value) for name, value in named.items() if isinstance(value, Tensor))
-        object.__setattr__(self, "_tensors", tensors)
+        object.__setattr__(self, "flat", flatten(self))
+
+    def _sizes(self) -> Sizes:
+        first, (local, _, hidden) = self.gate_up, self.gate_up.shape
+        return Sizes(
+            first.dtype if isinstance(first, Tensor) else self.dtype or torch.bfloat16,
+            local,
+            local if self.total_experts is None else self.total_experts,
+            hidden if self.hidden_size is None else self.hidden_size,
+            self.down.shape[2] if self.intermediate_size is None else self.intermediate_size,
+        )
 
     def _check_weights(self) -> None:
         gate_up, halves = self.gate_up, 2 if self.activation.gated else 1
-        self._check_formats()
         local, rows, hidden = gate_up.shape
         if rows % halves:
             raise ValueError(f"gate_up has {rows} rows, which is not as many for gate as for up")
@@ -144,10 +142,10 @@ class Experts:
         ]
         arguments.check_shape("down", self.down.shape, shape)
         arguments.check_device("down", self.down.device, gate_up.device)
-        step = 16 if isinstance(gate_up, Quantized) else 8
+        step = format_of(gate_up).size_step
         for name, size, room in (
-            ("hidden_size", self._hidden, min(hidden, self.down.shape[1])),
-            ("intermediate_size", self._intermediate, min(rows // halves, self.down.shape[2])),
+            ("hidden_size", self.sizes.hidden, min(hidden, self.down.shape[1])),
+            ("intermediate_size", self.sizes.intermediate, min(rows // halves, self.down.shape[2])),
         ):
             arguments.check_count(name, size, 1, min(room, arguments.MAX_WIDTH))
             if size % step:
@@ -158,44 +156,46 @@ class Experts:
     def _check_formats(self) -> None:
         gate_up, down = self.gate_up, self.down
         if not isinstance(gate_up, Quantized | Prepared):
-            arguments.check_tensor("gate_up", gate_up, DTYPE_NAMES, _GATE_UP)
+            arguments.check_tensor("gate_up", gate_up, DTYPES, _GATE_UP)
             arguments.check_tensor(
                 "down", down, [gate_up.dtype], ("experts", "hidden", "intermediate")
             )
             arguments.check_choice("dtype", self.dtype, (None, gate_up.dtype))
             return
+        arguments.check_choice("dtype", dtype := self.dtype or torch.bfloat16, DTYPES)
         layouts = (self.layout if self.activation.gated else None, None)
         for name, weight, layout in zip(("gate_up", "down"), (gate_up, down), layouts, strict=True):
             if isinstance(weight, Tensor) or type(weight) is not type(gate_up):
                 raise TypeError("gate_up and down must both be FP8, or both be 4-bit")
             if isinstance(weight, Quantized):
-                if weight.format != "fp8":
+                if FORMATS[weight.format].packed:
                     raise TypeError(f"{name} is not prepared; use Experts.quantized")
             elif weight.layout != layout:
                 raise ValueError(
                     f"{name} was prepared with layout={weight.layout!r}, and needs {layout!r}; "
                     "restore it, and prepare it again"
                 )
-            elif weight.format == "int4" and weight.scale_type != DTYPE_NAMES[self._dtype]:
-                raise ValueError(
-                    f"{name} has {weight.scale_type} scales, and dtype is {self._dtype}"
-                )
+            elif FORMATS[weight.format].scale_type_for(dtype) not in (
+                None,
+                SCALE_TYPES[weight.scale_type],
+            ):
+                raise ValueError(f"{name} has {weight.scale_type} scales, and dtype is {dtype}")
 
     def _check_range(self) -> None:
-        local, most = self._local, arguments.MAX_EXPERTS
+        local, most = self.sizes.local, arguments.MAX_EXPERTS
         arguments.check_count("the number of experts in gate_up", local, 1, most)
         if self.expert_offset != 0 and self.total_experts is None:
             raise ValueError("expert_offset needs total_experts, the number on all ranks together")
-        arguments.check_count("total_experts", self._total, local, most)
-        arguments.check_count("expert_offset", self.expert_offset, 0, self._total - local)
+        arguments.check_count("total_experts", self.sizes.total, local, most)
+        arguments.check_count("expert_offset", self.expert_offset, 0, self.sizes.total - local)
 
-    def _by_half(self, per_row: Tensor) -> Tensor:
+    def by_half(self, per_row: Tensor) -> Tensor:
         """Views gate_up or its bias as [experts, half, channel, ...], halves in stored order."""
         if self.layout == "interleaved":
             split = torch.unflatten(per_row, 1, (-1, 2)).transpose(1, 2)
         else:
             split = torch.unflatten(per_row, 1, (2 if self.activation.gated else 1, -1))
-        return split[:, :, : self._intermediate]
+        return split[:, :, : self.sizes.intermediate]
 
 
 def _ready(
@@ -203,12 +203,16 @@ def _ready(
 ) -> Quantized | Prepared:
     if not isinstance(weight, Quantized | Prepared):
         raise TypeError(f"{name} must be a moe.Quantized, not {type(weight).__name__}")
-    if isinstance(weight, Prepared) or weight.format == "fp8":
+    if isinstance(weight, Prepared) or not FORMATS[weight.format].packed:
         return weight
-    if weight.format == "int4":
-        weight = replace(weight, scale=weight.scale.to(dtype))
+    if scale_type := FORMATS[weight.format].scale_type_for(dtype):
+        weight = replace(weight, scale=weight.scale.to(scale_type))
     return prepare(weight, layout)
 
 
-_TENSORS = ("gate_up", "down", "gate_up_bias", "down_bias")
+def format_of(weights: Weights) -> Format:
+    return _DENSE if isinstance(weights, Tensor) else FORMATS[weights.format]
+
+
+_DENSE = Format()
 _GATE_UP = ("experts", "2 * intermediate", "hidden")

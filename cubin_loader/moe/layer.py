@@ -1,147 +1,216 @@
-"""The layer's public functions."""
+"""`Layer`: the owner of one MoE layer's weights, its routing rule and its plans."""
 
-from typing import Literal, TypedDict, Unpack, overload
+from collections.abc import Callable, Mapping
+from operator import is_
+from typing import Any, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from cubin_loader.moe import arguments
-from cubin_loader.moe.call import Call, ExpertRows, RouteCall
-from cubin_loader.moe.execution import execute, run_eagerly
+from cubin_loader import Pack
+from cubin_loader.moe import arguments, dispatch, execution, state
+from cubin_loader.moe.call import NO_ROUTING, Call, Own, Spec, Tensors, check_experts, check_routing
 from cubin_loader.moe.experts import Experts
-from cubin_loader.moe.operator import call_operator, is_traced
-from cubin_loader.moe.quantized import Quantized
-from cubin_loader.moe.routing import Routing
-from cubin_loader.moe.source import States
-from cubin_loader.moe.workspace import Workspace
-from cubin_loader.pack import Pack
+from cubin_loader.moe.formats.states import States
+from cubin_loader.moe.functions import fused_experts, fused_moe
+from cubin_loader.moe.kernels import moe_pack
+from cubin_loader.moe.records import rebuild
+from cubin_loader.moe.routing.rule import Routing
+
+_NONE = (None,) * 5
 
 
-class Options(TypedDict, total=False):
-    """What `fused_moe` and `fused_experts` both take."""
+class Layer(nn.Module):
+    """The experts' tensors and the routing's bias are its parameters, in the memory that they had.
 
-    out: Tensor | None  # receives the result, and may be hidden_states itself
-    workspace: Tensor | None  # uint8 scratch of `workspace_bytes`, for one call at a time
-    fuse_finalize: bool  # sum in GEMM2, in no fixed order; needs the quirk `unordered-sum` allowed
-    pdl: bool  # let each kernel start while the one before it ends; on by default
-    pack: Pack | None  # the MoE pack, opened with settings of your own
-    force: tuple[str, ...]  # names of kernels to use in place of the cost model's choice
-
-
-@overload
-def fused_moe(
-    hidden_states: States,
-    logits: Tensor,
-    experts: Experts,
-    routing: Routing,
-    *,
-    finalize: Literal[True] = True,
-    ids_out: Tensor | None = None,
-    **options: Unpack[Options],
-) -> Tensor: ...
-@overload
-def fused_moe(
-    hidden_states: States,
-    logits: Tensor,
-    experts: Experts,
-    routing: Routing,
-    *,
-    finalize: Literal[False],
-    ids_out: Tensor | None = None,
-    **options: Unpack[Options],
-) -> ExpertRows: ...
-def fused_moe(
-    hidden_states: States,
-    logits: Tensor,
-    experts: Experts,
-    routing: Routing,
-    *,
-    finalize: bool = True,
-    ids_out: Tensor | None = None,
-    **options: Unpack[Options],
-) -> Tensor | ExpertRows:
-    """Routes [tokens, hidden] states by their [tokens, experts] logits, and runs the experts.
-
-    It runs on the current stream, and never waits for the GPU. Experts that this rank does not
-    hold add nothing. `ids_out`, [tokens, top_k], records the chosen experts for a replay. See
-    `Options` for the rest.
+    Drop the `Experts` that it was made from, and the layer alone holds that memory. With no
+    `routing`, it takes only given ids.
     """
-    scale_input = isinstance(routing, Routing) and routing.scale_input
-    call = Call(hidden_states, experts, logits, routing, scale_input=scale_input, finalize=finalize)
-    return _run(call, ids_out, options)
 
+    def __init__(
+        self, experts: Experts, routing: Routing | None = None, *, pack: Pack | None = None
+    ) -> None:
+        super().__init__()
+        check_experts(experts)
+        if routing is not None:
+            check_routing(routing)
+        self.pack = pack
+        self._adopt(experts, routing)
 
-@overload
-def fused_experts(
-    hidden_states: States,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    experts: Experts,
-    *,
-    finalize: Literal[True] = True,
-    scale_input: bool = False,
-    **options: Unpack[Options],
-) -> Tensor: ...
-@overload
-def fused_experts(
-    hidden_states: States,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    experts: Experts,
-    *,
-    finalize: Literal[False],
-    scale_input: bool = False,
-    **options: Unpack[Options],
-) -> ExpertRows: ...
-def fused_experts(
-    hidden_states: States,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    experts: Experts,
-    *,
-    finalize: bool = True,
-    scale_input: bool = False,
-    **options: Unpack[Options],
-) -> Tensor | ExpertRows:
-    """Like `fused_moe`, with the routing given. Ids are global; other ranks' are skipped."""
-    if topk_ids is None:
-        raise TypeError("topk_ids must be a tensor, not None")
-    call = Call(hidden_states, experts, None, None, topk_ids, topk_weights, scale_input, finalize)
-    return _run(call, None, options)
+    def forward(
+        self,
+        hidden_states: States,
+        logits: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        topk_ids: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        """`layer(x, logits)` is `fused_moe`, and `layer(x, ids, weights)` is `fused_experts`.
 
+        Either takes that function's options.
+        """
+        if topk_weights is not None and topk_ids is None:
+            logits, topk_ids = None, logits
+        if not options:
+            given, weights = topk_ids is not None, self._parameters.values()
+            if given and self._has_bias:
+                _, *weights = weights  # type: ignore[assignment]
+            tensors = (*_NONE, hidden_states, None, None, logits, topk_ids, topk_weights, *weights)
+            if torch.compiler.is_compiling():
+                out = self._trace(self._specs[given], tensors)
+            else:
+                plans = self._plans
+                plans = plans if plans and plans[2] is self.pack else self._find_plans()
+                out = plans[given].repeat(tensors)
+            if out is not None:
+                return out
+        experts, routing = self._records()
+        options = {"pack": self.pack, **options}
+        if topk_ids is None:
+            if routing is None:
+                raise TypeError("this Layer has no routing, so call it as layer(x, ids, weights)")
+            return fused_moe(hidden_states, logits, experts, routing, **options)  # type: ignore[call-overload]
+        if logits is not None:
+            raise TypeError("give either logits, or topk_ids and topk_weights")
+        options = {"scale_input": self._scale_input, **options}
+        return fused_experts(hidden_states, topk_ids, topk_weights, experts, **options)  # type: ignore[call-overload]
 
-def route(logits: Tensor, routing: Routing, *, pack: Pack | None = None) -> tuple[Tensor, Tensor]:
-    """The routing alone: int32 ids, best first, and fp32 weights, both [tokens, top_k]."""
-    call = RouteCall(logits, routing, pack)
-    outputs = call.outputs()
-    (call_operator if is_traced(logits) else execute)(call, outputs)
-    assert outputs.ids is not None and outputs.weights is not None
-    return outputs.ids, outputs.weights
+    @property
+    def experts(self) -> Experts:
+        """Of the layer's own tensors, as they are now."""
+        return self._records()[0]
 
+    @property
+    def routing(self) -> Routing | None:
+        return self._records()[1]
 
-def workspace_bytes(tokens: int, top_k: int, experts: Experts) -> int:
-    """The size of a workspace that serves any call with up to this many tokens."""
-    arguments.check_count("top_k", top_k, 1, arguments.MAX_TOP_K)
-    arguments.check_count("tokens", tokens, 0, arguments.MAX_SLOTS // top_k)
-    sizes = (experts._local, experts._hidden, experts._intermediate)
-    return Workspace.of(tokens, top_k, *sizes, isinstance(experts.gate_up, Quantized)).size
+    def preload(self, max_tokens: int = 8192, *, top_k: int | None = None) -> list[str]:
+        """Fetches and loads each kernel that calls of up to `max_tokens` can use.
 
+        It covers logits and given ids, with 16-bit hidden states and the default options, and
+        gives the names. A layer with no routing needs `top_k`.
+        """
+        experts, routing = self._records()
+        top_k = routing.top_k if top_k is None and routing else top_k
+        arguments.check_count("top_k", top_k, 1, arguments.MAX_TOP_K)
+        assert top_k
+        arguments.check_count("max_tokens", max_tokens, 1, arguments.MAX_SLOTS // top_k)
+        anchor, sizes, pack = experts.flat.tensors[0], experts.sizes, moe_pack(self.pack)
+        device, x = (
+            arguments.device_index("experts", anchor),
+            anchor.new_empty(1, sizes.hidden, dtype=sizes.dtype),
+        )
+        ids, weights = (x.new_empty(1, top_k, dtype=t) for t in (torch.int32, torch.float32))
+        calls = [Call(x, experts, None, None, ids, weights, self._scale_input)]
+        if routing:
+            logits = weights.new_empty(1, sizes.total)
+            calls.append(Call(x, experts, logits, routing, scale_input=self._scale_input))
+        kernels = {}
+        for call in calls:
+            spec, tensors = call.flat()
+            planner = execution.plans_for(pack, spec).planner(call, tensors, pack, device)
+            plans = {planner.plan(tokens) for tokens in planner.turning_points(max_tokens)}
+            kernels |= {kernel.name: kernel for plan in plans for kernel in plan.kernels}
+        for kernel in kernels.values():
+            kernel.load()
+        return sorted(kernels)
 
-def _run(call: Call, ids_out: Tensor | None, options: Options) -> Tensor | ExpertRows:
-    for name, value in options.items():
-        if name not in _OPTION_NAMES:
-            raise TypeError(f"unknown option {name!r}; the options are {', '.join(_OPTION_NAMES)}")
-        if name not in ("out", "workspace"):
-            setattr(call, name, value)
-    given = (options.get("out"), options.get("workspace"), ids_out)
-    if is_traced(call.data):
-        call.check_inputs()
-        call_operator(call, outputs := call.outputs(*given))
-    else:
-        outputs = run_eagerly(call, *given)
-    assert outputs.out is not None
-    if outputs.weights is None or outputs.positions is None:
-        return outputs.out
-    return ExpertRows(outputs.out, outputs.weights, outputs.positions)
+    def extra_repr(self) -> str:
+        experts, routing = self._records()
+        dtype, local, total, hidden, intermediate = experts.sizes
+        kind = getattr(experts.gate_up, "format", dtype)
+        top = f", top {routing.top_k}" if routing else ""
+        return f"{local} of {total} experts, {hidden} x {intermediate}, {kind}{top}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_plans": None, "_built": None}  # type: ignore[no-untyped-call]
 
-_OPTION_NAMES = tuple(Options.__annotations__)
+    def _adopt(self, experts: Experts, routing: Routing | None) -> None:
+        rule = NO_ROUTING if routing is None else routing.flat
+        names = (*rule.names, *state.parameter_names(experts))
+        self._parameters.clear()
+        for name, tensor in zip(names, (*rule.tensors, *experts.flat.tensors), strict=True):
+            with torch.inference_mode(tensor.is_inference()):
+                self.register_parameter(name, nn.Parameter(tensor.detach(), requires_grad=False))
+        self._scale_input = bool(routing and routing.scale_input)
+        spec = Spec(experts.flat.text, scale_input=self._scale_input)
+        self._specs = spec._replace(routing=rule.text), spec  # for logits, and for given ids
+        self._has_bias, self._sizes = bool(rule.tensors), experts.sizes
+        self._plans: tuple[Any, ...] | None = None
+        self._built: tuple[Any, ...] | None = None
+
+    def _find_plans(self) -> tuple[Any, ...]:
+        """For logits and for given ids, and then the pack that they are for."""
+        pack = moe_pack(self.pack)
+        self._plans = (*(execution.plans_for(pack, spec) for spec in self._specs), self.pack)
+        return self._plans
+
+    def _trace(self, spec: Spec, tensors: Tensors) -> Tensor | None:
+        """The usual call, with its checks left to the operator: each traced one becomes a guard."""
+        own = Own(*tensors[: len(Own._fields)])
+        x, routed = own.x, own.logits if own.topk_ids is None else own.topk_weights
+        if (
+            not (isinstance(x, Tensor) and isinstance(routed, Tensor))
+            or x.dtype != self._sizes.dtype
+        ):
+            return None
+        if x.ndim != 2 or (torch.is_grad_enabled() and (x.requires_grad or routed.requires_grad)):
+            return None
+        out = x.new_empty(x.shape[0], self._sizes.hidden)
+        dispatch.call_operator(spec, (out, *tensors[1:]), self.pack)
+        return out
+
+    def _records(self) -> tuple[Experts, Routing | None]:
+        tensors = tuple(self._parameters.values())
+        compiling = torch.compiler.is_compiling()
+        if not compiling and self._built and all(map(is_, self._built[0], tensors)):
+            return self._built[1], self._built[2]
+        rest: Any = iter(tensors)
+        routing, experts = (
+            rebuild(self._specs[0].routing, rest),
+            rebuild(self._specs[0].experts, rest),
+        )
+        if not compiling and all(type(tensor) is nn.Parameter for tensor in tensors):
+            self._built = tensors, experts, routing
+        return experts, routing
+
+    # nn.Module calls the methods below.
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._built = None  # or it would keep the one that this replaces
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with torch.no_grad():
+            self._adopt(*state.converted(*self._records(), fn))
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, tensor in state.export(*self._records()).items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: Mapping[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {key[len(prefix) :]: t for key, t in state_dict.items() if key.startswith(prefix)}
+        wanted = state.template(*self._records())
+        missing_keys += [prefix + name for name in wanted if name not in own]
+        unexpected_keys += [prefix + name for name in own if name not in wanted]
+        try:
+            given = {
+                name: state.fitted(name, own[name], wanted[name]) for name in wanted.keys() & own
+            }
+            if local_metadata.get("assign_to_params_buffers"):
+                self._adopt(*state.replaced(*self._records(), given))
+            else:
+                state.write(*self._records(), given)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix}{error}")

@@ -68,7 +68,7 @@ class Signature(NamedTuple):
 
 def given(parameters: Sequence[Parameter]) -> list[Parameter]:
     """Those that a caller gives."""
-    return [parameter for parameter in parameters if not parameter.derived]
+    return [parameter for parameter in parameters if not (parameter.derived or parameter.unused)]
 
 
 def flatten(
@@ -81,7 +81,12 @@ def flatten(
     for parameter in parameters:
         head, *members = _fields(parameter, parameter.name, end, toolkit)
         source = parameter.derived.parameter if parameter.derived else parameter.name
-        head = head._replace(argument=positions[source], passed=not parameter.folded)
+        position = positions.get(source, len(arguments))  # past the last, which gives None
+        head = head._replace(
+            argument=position,
+            optional=head.optional or parameter.unused,
+            passed=not parameter.folded,
+        )
         if derived := parameter.derived:
             kind = Kind.EXTENT if derived.property == "shape" else Kind.STRIDE
             head = head._replace(kind=kind, axis=derived.axis)

@@ -53,7 +53,6 @@ class Choices:
         self.path = catalog.settings.tuning / (
             f"{self._prefix}_cuda{gpu.driver}_{self._here[2][:16]}.json"
         )
-        self.saves = 0  # made through this object; what was planned before one is out of date
         self.predecessors: tuple[str, ...] = ()  # hashes of manifests whose choices still hold
 
     def get(self, key: str) -> Mapping[int, tuple[str, ...]]:
@@ -78,7 +77,7 @@ class Choices:
             data = documents.encode(TuningFile(2, *self._here, keys, self._name))
             documents.decode_json(data, TuningFile, "the choice")  # or it would spoil the others
             write_atomically(self.path, data, mode=self.path.parent.stat().st_mode & 0o666)
-        self._saved, self.saves = saved, self.saves + 1
+        self._saved = saved
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

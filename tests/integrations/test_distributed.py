@@ -8,7 +8,7 @@ from support.server import free_port
 from torch import distributed
 
 from cubin_loader.integrations.distributed import ExpertParallel
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.testing.samples import random_experts
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

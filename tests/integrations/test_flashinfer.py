@@ -29,8 +29,8 @@ from cubin_loader import moe
 from cubin_loader.integrations import flashinfer as fi
 from cubin_loader.integrations.flashinfer import memory
 from cubin_loader.moe import Activation, Experts, QuantizedStates, Routing
-from cubin_loader.moe.check import TOLERANCE, row_error
-from cubin_loader.moe.samples import random_states
+from cubin_loader.moe.testing.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.samples import random_states
 
 
 @pytest.mark.parametrize(("case", "options"), CASES)

@@ -28,7 +28,7 @@ from support.flashinfer import (
 from cubin_loader import moe
 from cubin_loader.integrations import flashinfer as fi
 from cubin_loader.moe import Activation, Experts, Routing
-from cubin_loader.moe.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.check import TOLERANCE, row_error
 
 IMPORTS = {
     "": "ActivationType RoutingMethodType SfLayout block_scale_interleave fused_moe "
@@ -133,8 +133,7 @@ def test_weights_that_scaled_the_input_are_returned_too(device, handed):
     rows, weights, index = call(fi.trtllm_fp8_per_tensor_scale_moe, **given, do_finalize=False)
     assert row_error(weights, logits.topk(K).values.sigmoid()) < TOLERANCE
     assert handed[-1][1]["scale_input"]
-    if device == "cuda":  # the stand-in's rows are never scaled
-        assert row_error(summed(rows, torch.ones_like(weights), index), whole) < FP8_TOLERANCE
+    assert row_error(summed(rows, torch.ones_like(weights), index), whole) < FP8_TOLERANCE
 
 
 @pytest.mark.parametrize("alpha", [1.0, 0.25])

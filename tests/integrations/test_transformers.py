@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cubin_loader import moe
-from cubin_loader.moe.check import row_error
+from cubin_loader.moe.testing.check import row_error
 
 transformers = pytest.importorskip("transformers")
 integration = pytest.importorskip("cubin_loader.integrations.transformers")

@@ -4,15 +4,14 @@ import pytest
 import torch
 
 from cubin_loader import open_pack
-from cubin_loader.moe import arguments, execution, kernels, plan
+from cubin_loader.moe import arguments, dispatch, kernels
 
 
 @pytest.fixture(autouse=True)
 def _fresh():
     torch.manual_seed(0)
-    for remembered in (kernels.default_pack, plan.plan_route):
+    for remembered in (kernels.default_pack, dispatch.parse, dispatch._pack_of):
         remembered.cache_clear()
-    execution.forget_plans()
 
 
 @pytest.fixture

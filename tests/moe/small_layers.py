@@ -9,8 +9,8 @@ from functools import cache
 import torch
 
 from cubin_loader import moe, open_pack
-from cubin_loader.moe.check import scheme_for
-from cubin_loader.moe.samples import random_experts, random_states
+from cubin_loader.moe.testing.check import scheme_for
+from cubin_loader.moe.testing.samples import random_experts, random_states
 
 made = cache(random_experts)
 pack, count = open_pack("moe", allow_quirks=["unordered-sum"]), 0

@@ -8,7 +8,7 @@ from support.layers import inputs
 
 from cubin_loader import moe, open_pack
 from cubin_loader.moe import Activation, Experts, Routing
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.testing.samples import random_experts
 
 EXPERTS = random_experts(8, 128, 64, device="cpu")
 X, LOGITS = inputs(5, EXPERTS)

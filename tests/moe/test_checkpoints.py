@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from cubin_loader import moe
 from cubin_loader.moe import CheckpointError
-from cubin_loader.moe.check import row_error
 from cubin_loader.moe.checkpoint.files import Tensors
+from cubin_loader.moe.testing.check import row_error
 
 transformers = pytest.importorskip("transformers")
 

@@ -11,8 +11,8 @@ from support.layers import METHODS, inputs
 
 from cubin_loader import moe
 from cubin_loader.moe import Experts, Routing
-from cubin_loader.moe.check import TOLERANCE, row_error
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.testing.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.samples import random_experts
 
 pytestmark = pytest.mark.gpu
 

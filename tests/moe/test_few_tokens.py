@@ -4,14 +4,14 @@ import itertools
 
 import pytest
 import torch
-from support.layers import MODELS, inputs
+from support.layers import MODELS, function_of, inputs
 
 from cubin_loader import Gpu, NoKernelError, moe
 from cubin_loader.moe import Activation, Experts, Routing
 from cubin_loader.moe.call import Call
-from cubin_loader.moe.check import TOLERANCE, row_error
 from cubin_loader.moe.execution import plan_for
-from cubin_loader.moe.samples import random_experts, random_states
+from cubin_loader.moe.testing.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.samples import random_experts, random_states
 
 TOP2 = Routing.renormalize(2)
 DIRECT = {"force": ("gemm1_dense_bf16_direct_sm90",)}
@@ -22,7 +22,7 @@ def symbols(model, tokens, states=None, **options):
     experts = random_experts(*shape, device="meta", total_experts=model.experts)
     x, logits = inputs(tokens, experts)
     call = Call(states or x, experts, logits, Routing.renormalize(model.top_k), **options)
-    return [kernel.entry.symbol for kernel in plan_for(call, Gpu("9.0"), states or x).kernels]
+    return [function_of(kernel.entry.symbol) for kernel in plan_for(call, Gpu("9.0")).kernels]
 
 
 @pytest.mark.parametrize("name", ["qwen3-30b", "deepseek-v3", "granite", "olmoe", "qwen3-next"])
@@ -61,7 +61,7 @@ def test_given_ids_take_two_launches(posing):
     experts = random_experts(8, 128, 64, device="cpu")
     ids, weights = torch.zeros(1, 2, dtype=torch.int64), torch.ones(1, 2)
     moe.fused_experts(inputs(1, experts)[0], ids, weights, experts)
-    assert [launch.symbol for launch in posing.launches] == ["gemv", "gemv"]
+    assert [function_of(launch.symbol) for launch in posing.launches] == ["gemv", "gemv"]
 
 
 @pytest.mark.hopper

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.packs import ROOT
 
-from cubin_loader.moe.workspace import ceil_div, table_capacity
+from cubin_loader.moe.arguments import ceil_div
+from cubin_loader.moe.pipelines.workspace import table_capacity
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")

@@ -8,8 +8,8 @@ from support.layers import METHODS, MODELS, inputs
 
 from cubin_loader import moe, open_pack
 from cubin_loader.moe import Activation, Experts, Routing
-from cubin_loader.moe.check import TOLERANCE, row_error
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.testing.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.samples import random_experts
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +18,7 @@ TOP2 = Routing.renormalize(2)
 
 def agrees(x, logits, experts, routing, **options):
     out = moe.fused_moe(x, logits, experts, routing, **options)
-    assert out.shape == (len(x), experts._hidden)
+    assert out.shape == (len(x), experts.sizes.hidden)
     assert row_error(out, moe.reference(x, logits, experts, routing)) < TOLERANCE
     assert torch.equal(out, moe.fused_moe(x, logits, experts, routing, **options))
     return out

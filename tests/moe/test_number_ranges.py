@@ -5,8 +5,8 @@ import torch
 
 from cubin_loader import moe
 from cubin_loader.moe import Activation, Experts, Quantized
-from cubin_loader.moe.check import TOLERANCE, row_error
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.testing.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.samples import random_experts
 
 pytestmark = pytest.mark.gpu
 

@@ -1,15 +1,16 @@
 """The torch operator: traced on any machine, and run where there is a GPU."""
 
-import weakref
+import dataclasses
 
 import pytest
 import torch
 from support.layers import inputs
 
 from cubin_loader import moe, open_pack
-from cubin_loader.moe import Activation, Routing, operator
-from cubin_loader.moe.call import Call, RouteCall
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe import Activation, Routing, dispatch
+from cubin_loader.moe.call import Call
+from cubin_loader.moe.testing.samples import random_experts
+from kernel_manifest.parameters import layout
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +41,8 @@ def programs(experts, routing):
         moe.fused_moe(x, logits, experts, routing, **options)
         return out, ids
 
+    layer = moe.Layer(experts, routing)
+
     def built_inside(x, logits):
         weights = moe.Experts.bf16(experts.gate_up, experts.down)
         return moe.fused_moe(x, logits, weights, Routing.renormalize(2, scale=1.5))
@@ -51,24 +54,56 @@ def programs(experts, routing):
         "into given tensors": into_given_tensors,
         "in place": lambda x, logits: moe.fused_moe(y := x * 2, logits, experts, routing, out=y),
         "built inside": built_inside,
+        "layer": layer,
+        "layer, given": lambda x, logits: layer(x, *moe.route(logits, routing)),
+        "layer, with options": lambda x, logits: layer(x, logits, pdl=False),
     }
 
 
 PROGRAMS = ["fused_moe", "given", "unfinalized", "into given tensors", "in place", "built inside"]
+PROGRAMS += ["layer", "layer, given", "layer, with options"]
+
+
+def seen_by(driver, known):
+    """All that the driver was given. Tensors made on the way are told apart by when they appear."""
+    names = {tensor.data_ptr(): index for index, tensor in enumerate(known)}
+    kernels = {entry.symbol: entry for entry in open_pack("moe").manifest.kernels}
+    signatures = open_pack("moe").manifest.signatures
+
+    def read(field, data):
+        if field.fields:
+            ends = [(f, f.offset + layout(f, "13.0").size) for f in field.fields]
+            return [read(f, data[f.offset : end]) for f, end in ends]
+        number = int.from_bytes(data, "little")
+        if field.type == "tensor_map":
+            kind, address, *rest = driver.maps[number - 1]
+            return kind, names.setdefault(address, len(names)), rest
+        return names.setdefault(number, len(names)) if field.type[-1] == "*" and number else data
+
+    return [
+        dataclasses.replace(
+            each,
+            arguments=list(map(read, signatures[kernels[each.symbol].signature], each.arguments)),
+        )
+        for each in driver.launches
+    ]
 
 
 @pytest.mark.recorded
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "unfinalized"])
-def test_one_graph_launches_what_eager_calls_do(posing, name):
+def test_one_graph_launches_what_eager_calls_do(posing, tensors, name):
     experts, routing = layer_parts("cpu")
     program = programs(experts, routing)[name]
     compiled = torch.compile(program, fullgraph=True, dynamic=True, backend="aot_eager")
+    if name == "in place":  # a graph gives the output a buffer of its own
+        program = programs(experts, routing)["fused_moe"]
     for tokens in (5, 300, 41):
-        launches = []
+        batch, launches = inputs(tokens, experts), []
         for function in (program, compiled):
             posing.launches.clear()
-            function(*inputs(tokens, experts))
-            launches.append([(each.cubin, each.grid, each.pdl) for each in posing.launches])
+            with tensors.keeping():
+                function(*batch)
+            launches.append(seen_by(posing, [*batch, *experts.flat.tensors, routing.bias]))
         assert launches[0] == launches[1] != []
 
 
@@ -81,16 +116,7 @@ def test_flattening_loses_nothing():
     experts, routing = layer_parts("cpu")
     x, logits = inputs(3, experts)
     call = Call(x, experts, logits, routing, pdl=False, pack=open_pack("moe"), force=("a", "b"))
-    assert repr(operator.rebuild(*operator.operator_arguments(call, ()))) == repr(call)
-
-
-def test_the_operator_remembers_weights_only_while_they_live():
-    experts, routing = layer_parts("cpu")
-    flat = operator.operator_arguments(Call(*inputs(3, experts)[:1], experts, None, routing), ())
-    remembered = weakref.ref(operator.rebuild(*flat).experts)
-    assert operator.rebuild(*flat).experts is remembered()
-    del experts, flat
-    assert remembered() is None
+    assert repr(Call.of(*call.flat(), call.pack)) == repr(call)
 
 
 @pytest.mark.gpu
@@ -116,15 +142,18 @@ def test_compiled_cuda_graphs_replay_with_new_routing():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["fused_moe", "fused_experts", "route"])
-def test_opcheck(kind):
+def test_opcheck(kind, monkeypatch):
     experts, routing = layer_parts("cuda")
-    x, logits = inputs(19, experts)
+    (x, logits), calls = inputs(19, experts), []
+    given = moe.route(logits, routing)
+    monkeypatch.setattr(dispatch, "_is_traced", lambda tensor: True)
+    for name in ("_operator", "_route_operator"):
+        monkeypatch.setattr(dispatch, name, lambda *arguments: calls.append(arguments))
     if kind == "route":
-        outputs = (call := RouteCall(logits, routing)).outputs()
+        moe.route(logits, routing)
+    elif kind == "fused_moe":
+        moe.fused_moe(x, logits, experts, routing, out=torch.zeros_like(x))
     else:
-        given = (
-            (logits, routing) if kind == "fused_moe" else (None, None, *moe.route(logits, routing))
-        )
-        outputs = (call := Call(x, experts, *given)).outputs(torch.zeros_like(x), None, None)
-    arguments = operator.operator_arguments(call, outputs)
-    assert set(torch.library.opcheck(torch.ops.cubin_loader.moe, arguments).values()) == {"SUCCESS"}
+        moe.fused_experts(x, *given, experts, out=torch.zeros_like(x))
+    operator = torch.ops.cubin_loader.route if kind == "route" else torch.ops.cubin_loader.moe
+    assert set(torch.library.opcheck(operator, calls[0]).values()) == {"SUCCESS"}

@@ -9,11 +9,12 @@ import torch
 from support.layers import MODELS, inputs
 
 from cubin_loader import Gpu, NoKernelError, moe, open_pack
-from cubin_loader.moe import Activation, Experts, Routing, layer
+from cubin_loader.moe import Activation, Experts, Routing, functions
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import plan_for
-from cubin_loader.moe.samples import random_experts
-from cubin_loader.moe.workspace import Workspace
+from cubin_loader.moe.experts import Sizes
+from cubin_loader.moe.pipelines.workspace import Workspace
+from cubin_loader.moe.testing.samples import random_experts
 
 TOP2 = Routing.renormalize(2)
 
@@ -34,7 +35,7 @@ def launches(posing):
         posing.maps.clear()
         experts = next(argument for argument in arguments if isinstance(argument, Experts))
         rows = len(x) * (1 if options.get("finalize", True) else 2)
-        out = buffers["out"].view(-1)[: rows * experts._hidden].view(rows, -1)
+        out = buffers["out"].view(-1)[: rows * experts.sizes.hidden].view(rows, -1)
         function(x, *arguments, **buffers | {"out": out} | options)
         return list(posing.launches), list(posing.maps)
 
@@ -61,7 +62,7 @@ def test_every_option_of_a_call_changes_the_launch(launches, portable_pack, func
     else:
         arguments = (x, *moe.reference_route(logits, TOP2), experts)
         arguments, changes["scale_input"] = (x, arguments[1].contiguous(), *arguments[2:]), True
-    assert changes.keys() == options_of(function) | layer.Options.__annotations__.keys()
+    assert changes.keys() == options_of(function) | functions.Options.__annotations__.keys()
     usual = {"pack": open_pack("moe", allow_quirks=["unordered-sum"])}
     before = launches(function, *arguments, **usual)
     assert launches(function, *arguments, **usual) == before
@@ -118,8 +119,8 @@ def test_every_field_changes_the_launch(launches):
     for name, changed in routings.items():
         assert launches(moe.fused_moe, x, logits, experts, changed) != before, name
     for name, changed in weights.items():
-        narrow = logits.view(-1)[: 40 * changed._total].view(40, -1)
-        rule = routing if changed._total == 16 else TOP2
+        narrow = logits.view(-1)[: 40 * changed.sizes.total].view(40, -1)
+        rule = routing if changed.sizes.total == 16 else TOP2
         assert launches(moe.fused_moe, x, narrow, changed, rule) != before, name
 
 
@@ -137,7 +138,7 @@ def chosen(model, tokens, gpu, **options):
     experts = random_experts(*shape, device="meta", total_experts=model.experts)
     x, logits = inputs(tokens, experts)
     call = Call(x, experts, logits, Routing.renormalize(model.top_k), **options)
-    return plan_for(call, Gpu(gpu), x).kernels
+    return plan_for(call, Gpu(gpu)).kernels
 
 
 @pytest.mark.parametrize("gpu", ["8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0", "12.1"])
@@ -182,8 +183,10 @@ def test_a_forced_name_must_be_launched():
 @pytest.mark.parametrize("fp8", [False, True])
 def test_the_workspace_is_linear_and_no_larger_than_vllms(model, fp8):
     def size(tokens):
-        sizes = (model.experts, model.hidden, model.intermediate)
-        return Workspace.of(tokens, model.top_k, *sizes, fp8).size
+        sizes = Sizes(
+            torch.bfloat16, model.experts, model.experts, model.hidden, model.intermediate
+        )
+        return Workspace.of(tokens, model.top_k, sizes, fp8).size
 
     hidden, intermediate = model.hidden, model.intermediate
     per_token = model.top_k * 2 * (max(intermediate, hidden) + max(2 * intermediate, hidden))

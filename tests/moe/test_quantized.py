@@ -8,14 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.layers import inputs
+from support.layers import function_of, inputs
 
 from cubin_loader import Gpu, NoKernelError, moe, open_pack
 from cubin_loader.moe import Activation, Experts, Prepared, Quantized, QuantizedStates, Routing
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import plan_for
-from cubin_loader.moe.quantized import E4M3
-from cubin_loader.moe.samples import random_experts, random_states
+from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.testing.samples import random_experts, random_states
 
 TOP2 = Routing.renormalize(2)
 FOUR_BIT = {"nvfp4": 16, "mxfp4": 32, "int4": 32, "int4_128": 128}
@@ -93,7 +93,7 @@ def layer_of(scheme, **options):
 
 def kernels_for(experts, gpu="9.0", tokens=10, **options):
     x, logits = inputs(tokens, experts)
-    return plan_for(Call(x, experts, logits, TOP2, **options), Gpu(gpu), x).kernels
+    return plan_for(Call(x, experts, logits, TOP2, **options), Gpu(gpu)).kernels
 
 
 @pytest.mark.parametrize("scheme", ERRORS)
@@ -165,7 +165,12 @@ def test_quantized_states_cost_no_launch_eager_or_compiled(posing, scheme, kind)
     ):
         posing.launches.clear()
         assert function(states, logits, experts, TOP2).dtype == torch.bfloat16
-        assert [launch.symbol for launch in posing.launches] == ["route", "gemm", "gemm", "combine"]
+        assert [function_of(launch.symbol) for launch in posing.launches] == [
+            "route",
+            "gemm",
+            "gemm",
+            "combine",
+        ]
 
 
 def test_swizzled_scales():

@@ -9,9 +9,9 @@ from support.layers import METHODS, MODELS, inputs
 from cubin_loader import gpu_of, moe, open_pack
 from cubin_loader.moe import Activation, Experts, Quantized, QuantizedStates, Routing
 from cubin_loader.moe.call import Call
-from cubin_loader.moe.check import FP8_TOLERANCE, TOLERANCE, row_error
 from cubin_loader.moe.execution import plan_for
-from cubin_loader.moe.samples import random_experts, random_states
+from cubin_loader.moe.testing.check import FP8_TOLERANCE, TOLERANCE, row_error
+from cubin_loader.moe.testing.samples import random_experts, random_states
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,7 @@ def agrees(x, logits, experts, routing, pack=None, **options):
     if isinstance(experts.gate_up, Quantized) and gpu_of().capability == (9, 0) and not pack:
         assert error < UNROUNDED_FP8_TOLERANCE
         direct = (
-            len(out) > 0 and plan_for(Call(x, experts, logits, routing), 0, x).slots is not None
+            len(out) > 0 and plan_for(Call(x, experts, logits, routing), 0).marks["sorted"] is False
         )
         rounded = moe.reference(x, logits, experts, routing, fp8_activations=True, fp32_sums=direct)
         assert row_error(out, rounded) < FP8_TOLERANCE

@@ -7,7 +7,7 @@ from support.layers import METHODS
 from cubin_loader import moe
 from cubin_loader.moe import Activation, Experts, Routing
 from cubin_loader.moe.activation import POLYNOMIALS
-from cubin_loader.moe.check import row_error
+from cubin_loader.moe.testing.check import row_error
 
 transformers = pytest.importorskip("transformers")
 

@@ -5,11 +5,13 @@ import pytest
 import torch
 from support.layers import inputs
 
-from cubin_loader import gpu_of, moe, open_pack
-from cubin_loader.moe import Routing, execution, tuned, tuning
+from cubin_loader import moe, open_pack
+from cubin_loader.moe import Routing, autotune, execution
 from cubin_loader.moe.call import Call
-from cubin_loader.moe.check import TOLERANCE, row_error
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.kernels import EARLIER
+from cubin_loader.moe.pipelines import saved
+from cubin_loader.moe.testing.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.samples import random_experts
 
 TOP2 = Routing.renormalize(2)
 FASTEST = ("gemm1_bf16_128x256x64_sm90a", "gemm2_bf16_64x16x128_portable_sm90")
@@ -22,14 +24,14 @@ def experts(posing, monkeypatch):
     def measure(experts, tokens, top_k, pack, rivals):
         return [100 - 20 * len(set(tactic) & set(FASTEST)) for tactic in rivals]
 
-    monkeypatch.setattr(tuning, "_measure", measure)
+    monkeypatch.setattr(autotune, "_measure", measure)
     return random_experts(8, 128, 64, device="cpu")
 
 
 def chosen(experts, tokens, **options):
     x, logits = inputs(tokens, experts)
-    plan = execution.plan_for(Call(x, experts, logits, TOP2, **options), 0, x)
-    return plan.gemm1.kernel.name, plan.gemm2.kernel.name
+    plan = execution.plan_for(Call(x, experts, logits, TOP2, **options), 0)
+    return plan.gemm1.name, plan.gemm2.name
 
 
 def tuned_file(experts, max_tokens=8):
@@ -41,7 +43,7 @@ def tuned_file(experts, max_tokens=8):
 
 
 def test_buckets():
-    assert [tuned.buckets(most) for most in (1, 20)] == [[1], [1, 2, 3, 4, 6, 8, 12, 16, 20]]
+    assert [saved.buckets(most) for most in (1, 20)] == [[1], [1, 2, 3, 4, 6, 8, 12, 16, 20]]
 
 
 @pytest.mark.recorded
@@ -76,7 +78,7 @@ def test_a_file_can_be_copied_added_to_and_overruled(experts, tmp_path, portable
     [
         lambda file: file.write_text(file.read_text()[:-20]),
         lambda file: file.write_text(file.read_text().replace('"13.0"', '"12.8"')),
-        lambda file: file.write_text(file.read_text().replace('version": 1', 'version": 2')),
+        lambda file: file.write_text(file.read_text().replace('version": 2', 'version": 3')),
         lambda file: file.rename(str(file).replace("cuda13.0", "cuda12.8")),
     ],
 )
@@ -102,13 +104,23 @@ def test_tuning_can_overrule_the_choice_of_the_direct_kernels(posing, monkeypatc
     def measure(experts, tokens, top_k, pack, rivals):
         return [50 if ("direct" in first) == direct else 100 for first, _ in rivals]
 
-    monkeypatch.setattr(tuning, "_measure", measure)
+    monkeypatch.setattr(autotune, "_measure", measure)
     experts = random_experts(8, 1024, 1024, device="cpu")
     assert ["direct" in chosen(experts, tokens)[0] for tokens in (1, 16)] == [True, False]
     tuned_file(experts, 24)
     for tokens in (1, 16, 17):
         names = chosen(experts, tokens)
         assert ["direct" in name for name in names] == [direct and tokens <= 16] * 2
+
+
+@pytest.mark.recorded
+def test_what_was_tuned_for_the_first_release_still_counts(experts):
+    file, first = tuned_file(experts), open_pack("moe-0.1.0").choices().path
+    old = json.loads(file.read_text()) | {"schema_version": 1, "pack": EARLIER["moe-0.1.0"]}
+    del old["name"]
+    first.write_text(json.dumps(old))
+    file.unlink()
+    assert chosen(experts, 4, pack=open_pack("moe")) == FASTEST
 
 
 def test_the_command_needs_a_shape(run):
@@ -127,7 +139,7 @@ def test_tuning_on_a_gpu(run):
         moe.fused_moe(x, logits, experts, TOP2)
     assert results[0].layer == found["layer"] and torch.equal(torch.cuda.get_rng_state(), state)
     assert chosen(experts, 100) == results[0].timings[-1].tactic
-    assert len(tuned.saved(open_pack("moe"), gpu_of())) == 1
+    assert len(json.loads(results[0].file.read_text())["layers"]) == 1
     out = moe.fused_moe(x, logits, experts, TOP2)
     assert row_error(out, moe.reference(x, logits, experts, TOP2)) < TOLERANCE
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cubin_loader import Address, BoundSequence, DriverError, Input, TensorMap, moe, open_pack
-from cubin_loader.moe.samples import random_experts
+from cubin_loader.moe.testing.samples import random_experts
 
 pytestmark = pytest.mark.gpu
 

@@ -74,4 +74,4 @@ def test_the_demo_does_all_but_the_launch(cache):
 def test_the_doctor_says_what_is_missing():
     found = json.loads(python("from cubin_loader.cli import main; main(['doctor', '--json'])"))
     assert "no NVIDIA driver" in found["gpu_problem"]
-    assert [pack["can_run"] for pack in found["packs"]] == [False, False]
+    assert [pack["can_run"] for pack in found["packs"]] == [False] * len(found["packs"]) != []

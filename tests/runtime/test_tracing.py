@@ -104,10 +104,11 @@ def test_a_kernel_can_be_selected_while_compiling(driver, tensors):
 @pytest.mark.nvcc
 def test_every_kind_of_argument_passes_through_a_graph(driver, tensors, probe):
     kinds, box = probe.select("kinds"), probe.select("box")
+    grid = bytes(range(24))
 
     def program(x, y, out):
         pairs = [{"from": x, "to": Address(64)}, (x, y)]
-        value = {"mode": "slow", "either": {"real": 0.5}, "grid": bytes(range(24)), ...: 0}
+        value = {"mode": "slow", "either": {"real": 0.5}, "grid": grid, ...: 0}
         kinds.launch(value | {"pairs": pairs}, out, grid=(1, 2), shared_bytes=32, pdl=False)
         box.launch(1, TensorMap(y, (4, 8)), 2, y, grid=1)
 

@@ -7,7 +7,7 @@ import torch
 from cubin_loader import moe
 from cubin_loader.integrations import flashinfer as fi
 from cubin_loader.moe import Activation, Experts, Quantized, QuantizedStates, Routing
-from cubin_loader.moe.samples import random_states
+from cubin_loader.moe.testing.samples import random_states
 
 T, H, WIDE, LOCAL, TOTAL, K = 21, 512, 1024, 8, 16, 8
 FP8_TOLERANCE = 0.06

@@ -1,5 +1,6 @@
 """Routing methods and model shapes that the MoE tests share."""
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -65,5 +66,10 @@ MODELS = {
 def inputs(tokens, experts, dtype=None):
     """Hidden states and logits for these experts."""
     device = experts.gate_up.device
-    x = torch.randn(tokens, experts._hidden, dtype=dtype or experts._dtype, device=device)
-    return x, torch.randn(tokens, experts._total, device=device)
+    x = torch.randn(tokens, experts.sizes.hidden, dtype=dtype or experts.sizes.dtype, device=device)
+    return x, torch.randn(tokens, experts.sizes.total, device=device)
+
+
+def function_of(symbol):
+    """A kernel's C++ name, without its namespace and its template's arguments."""
+    return re.search("route|assign|scatter|combine|gemm|gemv", symbol)[0]

@@ -3,27 +3,29 @@
 import torch
 
 from cubin_loader import moe
+from cubin_loader.moe import dispatch
 
 
-def execute(call, outputs):
-    given = (getattr(call, "topk_ids", None), getattr(call, "topk_weights", None))
+def install(monkeypatch):
+    monkeypatch.setattr(dispatch, "execute", _execute)
+    monkeypatch.setattr(dispatch, "execute_route", _route)
+
+
+def _route(logits, routing, pack, *outputs):
+    for output, value in zip(outputs, moe.reference_route(logits, routing), strict=True):
+        output.copy_(value)
+
+
+def _execute(call):
+    call, x, scaled = call.with_outputs(), call.hidden_states, call.scale_input
+    given = (call.topk_ids, call.topk_weights)
     ids, weights = moe.reference_route(call.logits, call.routing) if call.routing else given
-    for output, value in ((outputs.ids, ids), (outputs.weights, weights)):
-        if output is not None:
-            output.copy_(value)
-    if outputs.out is None:
-        return
-    x = call.hidden_states
+    if call.ids_out is not None:
+        call.ids_out.copy_(ids)
     if not call.finalize:
-        outputs.positions.copy_(torch.arange(ids.numel()).view(ids.shape))
+        call.weights_out.copy_(torch.ones_like(weights) if scaled else weights)
+        call.positions_out.copy_(torch.arange(ids.numel()).view(ids.shape))
         x, ids = x.repeat_interleave(ids.shape[1], 0), ids.reshape(-1, 1)
-        weights = torch.ones(ids.shape)
-    outputs.out.copy_(
-        moe.reference_experts(x, ids, weights, call.experts, scale_input=call.scale_input)
-    )
-
-
-def run_eagerly(call, *given):
-    call.check_inputs()
-    execute(call, outputs := call.outputs(*given))
-    return outputs
+        weights = weights.reshape(-1, 1) if scaled else torch.ones(ids.shape)
+    call.out.copy_(moe.reference_experts(x, ids, weights, call.experts, scale_input=scaled))
+    return call.result()

@@ -9,6 +9,7 @@ import itertools
 import math
 import subprocess
 import threading
+from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass, field
 
@@ -282,7 +283,7 @@ class PosingTensors:
     def __init__(self):
         import torch
 
-        self.places, self.streams = {}, {}
+        self.places, self.streams, self._kept = {}, {}, None
         api = ctypes.pythonapi
         get = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", api))
         capsule = torch.Tensor.__dlpack_c_exchange_api__
@@ -295,6 +296,8 @@ class PosingTensors:
                 real_describe(tensor, out)
             except (RuntimeError, BufferError):
                 return -1
+            if self._kept is not None:
+                self._kept.append(tensor)
             out[2], out[3] = self.places.get(tensor.data_ptr(), (2, 0))
             return 0
 
@@ -306,6 +309,13 @@ class PosingTensors:
         self._callbacks = (describe_type(describe), stream_type(current_stream))
         # In place, since the launcher may have looked the table up already.
         real[5:] = [ctypes.cast(callback, c_void_p).value for callback in self._callbacks]
+
+    @contextmanager
+    def keeping(self):
+        """No tensor that the launcher reads is freed meanwhile, so no address serves twice."""
+        self._kept = []
+        yield
+        self._kept = None
 
     def place(self, tensor, device):
         self.places[tensor.data_ptr()] = (1, 0) if device == "cpu" else (2, device)

@@ -14,8 +14,8 @@ from cubin_loader.integrations.flashinfer.arguments import Arguments
 from cubin_loader.integrations.flashinfer.tllm_enums import SfLayout, WeightLayout
 from cubin_loader.integrations.flashinfer.weights import Stored
 from cubin_loader.moe.experts import ExpertOptions
-from cubin_loader.moe.quantized import E4M3
-from cubin_loader.moe.source import States
+from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.states import States
 
 Kind = Literal["bf16", "fp8_tensor", "fp8_channel", "fp8_block", "fp4", "int4"]
 

@@ -18,8 +18,8 @@ from cubin_loader.integrations.flashinfer.arguments import Arguments
 from cubin_loader.integrations.flashinfer.tllm_enums import ActivationType
 from cubin_loader.integrations.flashinfer.weights import Stored
 from cubin_loader.moe.experts import Weights
+from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.kernels import PACK
-from cubin_loader.moe.quantized import E4M3
 
 _CONSTANTS = ("alpha", "beta", "limit")
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from cubin_loader import moe
 from cubin_loader.integrations.flashinfer import memory, shuffling
-from cubin_loader.moe.quantized import E4M3, GROUPS, unswizzled
-from cubin_loader.moe.workspace import ceil_div
+from cubin_loader.moe.arguments import ceil_div
+from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.states import unswizzled
 
 _TWOS_COMPLEMENT = 0x88  # flips both nibbles to the value plus 8
 
@@ -65,7 +66,7 @@ class Stored(NamedTuple):
             data = self.rows_of(weights, 4)
             bits = scales if integer else scales.contiguous().view(torch.uint8)
             rows = 128 * ceil_div(data.shape[1], 128)
-            sizes = {32: "int4"} if integer else {GROUPS[kind]: kind for kind in ("nvfp4", "mxfp4")}
+            sizes = {32: "int4"} if integer else {16: "nvfp4", 32: "mxfp4"}
             fitting = [
                 g
                 for g in sizes

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cubin_loader.moe.activation import Activation
 from cubin_loader.moe.checkpoint.files import CheckpointError, setting
-from cubin_loader.moe.routing import Routing
+from cubin_loader.moe.routing.rule import Routing
 
 Config = Mapping[str, Any]
 

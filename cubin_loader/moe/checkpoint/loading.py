@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from cubin_loader.moe import arguments
+from cubin_loader.moe.arguments import DTYPES
 from cubin_loader.moe.checkpoint import families
 from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors, read_json, setting
 from cubin_loader.moe.checkpoint.matrices import Matrix, read_projection
 from cubin_loader.moe.checkpoint.schemes import Scheme, scheme_of
-from cubin_loader.moe.experts import DTYPE_NAMES, ExpertOptions, Experts
-from cubin_loader.moe.packing import Layout, Prepared, prepare
-from cubin_loader.moe.quantized import Quantized
-from cubin_loader.moe.routing import Routing
+from cubin_loader.moe.experts import ExpertOptions, Experts
+from cubin_loader.moe.formats.packing import Layout, Prepared, prepare
+from cubin_loader.moe.formats.table import FORMATS
+from cubin_loader.moe.formats.weights import Quantized
+from cubin_loader.moe.layer import Layer
+from cubin_loader.moe.routing.rule import Routing
 
 _BLOCK = r"((?:.+\.)?(?:language_)?model\.layers\.%d\.\w+)\.(?:experts|input_linear)\..+"
 _ROUTERS = ("gate", "router", "router.layer")
@@ -30,6 +33,10 @@ class LoadedLayer(NamedTuple):
     routing: Routing
     router_weight: Tensor
     router_bias: Tensor | None
+
+    def as_layer(self) -> Layer:
+        """A module of the same memory."""
+        return Layer(self.experts, self.routing)
 
 
 def load_experts(
@@ -45,7 +52,7 @@ def load_experts(
 ) -> LoadedLayer:
     """Reads what one expert-parallel and tensor-parallel rank needs. The ranks' outputs sum up."""
     arguments.check_count("layer", layer, 0, 1 << 20)
-    arguments.check_choice("dtype", dtype, DTYPE_NAMES)
+    arguments.check_choice("dtype", dtype, DTYPES)
     block = _Block(Path(checkpoint).expanduser(), layer)
     arguments.check_count("ep_size", ep_size, 1, block.count)
     arguments.check_count("ep_rank", ep_rank, 0, ep_size - 1)
@@ -157,14 +164,14 @@ class _Block:
         device: torch.device | str,
     ) -> Tensor | Quantized | Prepared:
         scheme = self._scheme(experts[0][0])
-        in_place = scheme.format in (None, "fp8")
+        in_place = scheme.format is None or not FORMATS[scheme.format].packed
         parts = read_projection(
             self._tensors, scheme, experts, dtype, device if in_place else "cpu"
         )
         if scheme.format is None:
             return parts["data"]
-        if scheme.format == "int4":
-            parts["scale"] = parts["scale"].to(dtype)
+        if scale_type := FORMATS[scheme.format].scale_type_for(dtype):
+            parts["scale"] = parts["scale"].to(scale_type)
         weight: Quantized = getattr(Quantized, scheme.format)(**parts)
         return weight if in_place else prepare(weight, layout, device=device)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from cubin_loader.moe import arguments
+from cubin_loader.moe.arguments import ceil_div
 from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors
 from cubin_loader.moe.checkpoint.schemes import Scheme
-from cubin_loader.moe.quantized import E4M3
-from cubin_loader.moe.workspace import ceil_div
+from cubin_loader.moe.formats.base import E4M3
 
 Parts = dict[str, Tensor]
 

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from cubin_loader.moe.checkpoint.files import CheckpointError
-from cubin_loader.moe.quantized import GROUPS, Format
-from cubin_loader.moe.workspace import FP8_GROUP
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.mxfp4 import Mxfp4
+from cubin_loader.moe.formats.nvfp4 import Nvfp4
 
 Settings = Mapping[str, Any]
 
@@ -15,7 +16,7 @@ Settings = Mapping[str, Any]
 class Scheme(NamedTuple):
     """The tensors' names are endings. A scale serves `block` rows and columns; None is all."""
 
-    format: Format | None = None
+    format: str | None = None
     data: str = "weight"
     scale: str = "weight_scale"
     block: tuple[int | None, int | None] = (None, None)
@@ -26,7 +27,7 @@ class Scheme(NamedTuple):
 
 
 _BLOCKS, _CHANNELS = (FP8_GROUP, FP8_GROUP), (1, None)
-_NVFP4, _MXFP4 = (1, GROUPS["nvfp4"]), (1, GROUPS["mxfp4"])
+_NVFP4, _MXFP4 = (1, Nvfp4.group), (1, Mxfp4.group)
 _MODELOPT = {
     "FP8": Scheme("fp8", input_scale="input_scale"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", block=_CHANNELS),

@@ -1,7 +1,8 @@
 """Repacks 4-bit weights in the order in which the kernels' threads read them, and back.
 
 A unit is 64 rows by 64 of k: for each of 128 threads 16 bytes of codes, and then for each four
-threads their two rows' scales. packs/moe/gemm/decode.cuh reads it. Ragged edges are zeros.
+threads their two rows' scales. Ragged edges are zeros. packs/moe/formats/layouts/units.cuh
+reads it.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -11,24 +12,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cubin_loader import Pack
 from cubin_loader.moe import arguments
+from cubin_loader.moe.arguments import ceil_div
+from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.four_bit import FourBit, bytes_of, codes_of
+from cubin_loader.moe.formats.table import FORMATS
+from cubin_loader.moe.formats.weights import Quantized
 from cubin_loader.moe.kernels import moe_pack
-from cubin_loader.moe.quantized import E4M3, Format, Quantized, bytes_of, codes_of
-from cubin_loader.moe.workspace import ceil_div
-from cubin_loader.pack import Pack
+from cubin_loader.moe.records import record
 
 Layout = Literal["gate_first", "up_first", "interleaved"]
 
 PACKING = 1  # the version of the layout that this file writes
 LINE = 128  # bytes
-_LARGEST_E8M0 = 127 + 8  # the kernels fold a power of two into each scale
-_SCALE_TYPES = {"e4m3": E4M3, "e8m0": torch.uint8, "bf16": torch.bfloat16, "f16": torch.float16}
+SCALE_TYPES = {"e4m3": E4M3, "e8m0": torch.uint8, "bf16": torch.bfloat16, "f16": torch.float16}
 
 # Codes as (unit row, warp, 8 rows, row, unit, MMA step, 8 of k, thread, neighbour), and the order
 # in which they are stored. Scales likewise, as (unit row, warp, 8 rows, row, unit, group).
 _CODE_ORDER, _SCALE_ORDER = (0, 4, 1, 3, 7, 5, 8, 6, 2), (0, 4, 1, 3, 5, 2)
-# For each of the four codes in 16 bits: where its low three bits lie, and its high bit.
-_PLACES = {"int4": ((0, 4, 8, 12), (3, 7, 11, 15)), "fp4": ((6, 0, 3, 10), (15, 9, 13, 14))}
 
 
 class Tiling(NamedTuple):
@@ -40,6 +42,7 @@ class Tiling(NamedTuple):
     scale_group: int
 
 
+@record
 @dataclass(frozen=True, eq=False)
 class Prepared:
     """4-bit weights as the kernels read them, from `prepare`.
@@ -47,7 +50,7 @@ class Prepared:
     To store one, save `vars(prepared)`, which holds only tensors, text and numbers.
     """
 
-    format: Format
+    format: str
     data: Tensor  # uint8 [experts, rows of units, lines, 128]
     _: KW_ONLY
     global_scale: Tensor | None
@@ -84,21 +87,21 @@ class Prepared:
                 f"{PACKING}; upgrade it, or prepare them again"
             )
         _, unit_rows, unit_k, _ = self.tiling
-        lines = ceil_div(self.k, unit_k) * self._unit_bytes // LINE
+        lines = ceil_div(self.k, unit_k) * self.unit_bytes // LINE
         shape = ("experts", ceil_div(self.n, unit_rows), lines, LINE)
         arguments.check_tensor("data", self.data, [torch.uint8], shape)
-        if self.format == "nvfp4":
+        if "global_scale" in _four_bit(self.format).extras:
             shape2 = (self.data.shape[0], "rows")
             overall = self.global_scale
             arguments.check_tensor("global_scale", overall, [torch.float32], shape2, self.device)
 
     @property
-    def _unit_bytes(self) -> int:
-        return _unit_bytes(Tiling(*self.tiling), _SCALE_TYPES[self.scale_type])
+    def unit_bytes(self) -> int:
+        return _unit_bytes(Tiling(*self.tiling), SCALE_TYPES[self.scale_type])
 
     def _restore(self, expert: int) -> tuple[Tensor, Tensor]:
-        tiling, dtype = Tiling(*self.tiling), _SCALE_TYPES[self.scale_type]
-        units = self.data[expert].view(self.data.shape[1], -1, self._unit_bytes)
+        tiling, dtype = Tiling(*self.tiling), SCALE_TYPES[self.scale_type]
+        units = self.data[expert].view(self.data.shape[1], -1, self.unit_bytes)
         code_shape, scale_shape = _shapes(tiling, *units.shape[:2])
         split = tiling.unit_rows * tiling.unit_k // 2
         halves = units[..., :split].contiguous().view(torch.int16).int()[..., None]
@@ -122,7 +125,7 @@ def prepare(
 
     `layout` says where the gate's rows are, and is None for `down` and for weights with no gate.
     """
-    if not isinstance(weight, Quantized) or weight.format == "fp8":
+    if not isinstance(weight, Quantized) or not FORMATS[weight.format].packed:
         raise TypeError("weight must be a 4-bit moe.Quantized; other weights are used as they are")
     arguments.check_choice("layout", layout, (*get_args(Layout), None))
     (experts, n, k), dtype = weight.shape, weight.scale.dtype
@@ -131,30 +134,45 @@ def prepare(
     group_size = k // weight.scale.shape[2]
     tiling = _tiling(moe_pack(pack), weight.format, group_size)
     place = torch.device(device or weight.device)
-    grid = (ceil_div(n, tiling.unit_rows), ceil_div(k, tiling.unit_k))
-    data = torch.empty(experts, *grid, _unit_bytes(tiling, dtype), dtype=torch.uint8, device=place)
-    rows, (low, high) = _row_order(n, layout, place), _places(weight.format, place)
-    code_shape, scale_shape = _shapes(tiling, *grid)
-    for expert, units in enumerate(data):
-        scale = weight.scale[expert].to(place).view(_INTEGERS[dtype.itemsize])
-        _check_scales(weight.format, scale, expert)
-        scale = scale[rows].repeat_interleave(group_size // tiling.scale_group, 1)
-        codes = _permuted(codes_of(weight.data[expert].to(place)[rows]), code_shape, _CODE_ORDER)
-        codes = codes.view(*grid, -1, 4).short()
-        halves = ((codes & 7) << low | codes >> 3 << high).sum(3, dtype=torch.int16)
-        parts = (halves, _permuted(scale, scale_shape, _SCALE_ORDER).view(*grid, -1))
-        units.copy_(torch.cat([part.view(torch.uint8) for part in parts], 2))
-    return Prepared(
+    lines = ceil_div(k, tiling.unit_k) * _unit_bytes(tiling, dtype) // LINE
+    shape = (experts, ceil_div(n, tiling.unit_rows), lines, LINE)
+    prepared = Prepared(
         weight.format,
-        data.view(experts, grid[0], -1, LINE),
+        torch.empty(shape, dtype=torch.uint8, device=place),
         global_scale=None if weight.global_scale is None else weight.global_scale.to(place),
         n=n,
         k=k,
         group_size=group_size,
-        scale_type=next(name for name, each in _SCALE_TYPES.items() if each == dtype),
+        scale_type=next(name for name, each in SCALE_TYPES.items() if each == dtype),
         layout=layout,
         tiling=tuple(tiling),
     )
+    if not weight.data.is_meta:
+        check_scales(weight)
+        pack_into(prepared, weight)
+    return prepared
+
+
+def check_scales(weight: Quantized) -> None:
+    for expert, bits in enumerate(weight.scale.view(_INTEGERS[weight.scale.itemsize])):
+        if fault := _four_bit(weight.format).fault_in(bits):
+            raise ValueError(f"scale {fault} for expert {expert}")
+
+
+def pack_into(prepared: Prepared, weight: Quantized) -> None:
+    """Writes the codes and their scales over those of `prepared`, one expert at a time."""
+    tiling, place = Tiling(*prepared.tiling), prepared.device
+    grid = (prepared.data.shape[1], ceil_div(prepared.k, tiling.unit_k))
+    rows = _row_order(prepared.n, prepared.layout, place)
+    (low, high), (code_shape, scale_shape) = _places(weight.format, place), _shapes(tiling, *grid)
+    for expert, units in enumerate(prepared.data):
+        scale = weight.scale[expert].to(place).view(_INTEGERS[weight.scale.itemsize])
+        scale = scale[rows].repeat_interleave(prepared.group_size // tiling.scale_group, 1)
+        codes = _permuted(codes_of(weight.data[expert].to(place)[rows]), code_shape, _CODE_ORDER)
+        codes = codes.view(*grid, -1, 4).short()
+        halves = ((codes & 7) << low | codes >> 3 << high).sum(3, dtype=torch.int16)
+        parts = (halves, _permuted(scale, scale_shape, _SCALE_ORDER).view(*grid, -1))
+        units.copy_(torch.cat([part.view(torch.uint8) for part in parts], 2).view(units.shape))
 
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
@@ -173,11 +191,10 @@ def _tiling(pack: Pack, kind: str, group_size: int) -> Tiling:
     return max(fitting)
 
 
-def _check_scales(kind: str, bits: Tensor, expert: int) -> None:
-    if kind == "nvfp4" and bits.max() >= 0x7F:
-        raise ValueError(f"scale has a negative or NaN value for expert {expert}")
-    if kind == "mxfp4" and bits.max() > _LARGEST_E8M0:
-        raise ValueError(f"scale is over the limit of 2^{_LARGEST_E8M0 - 127} for expert {expert}")
+def _four_bit(name: str) -> FourBit:
+    if not isinstance(kind := FORMATS.get(name), FourBit):
+        raise ValueError(f"format must be a 4-bit one, not {name!r}")
+    return kind
 
 
 def _unit_bytes(tiling: Tiling, scale_type: torch.dtype) -> int:
@@ -191,7 +208,7 @@ def _shapes(tiling: Tiling, down: int, across: int) -> tuple[tuple[int, ...], tu
 
 
 def _places(kind: str, device: torch.device) -> Tensor:
-    return torch.tensor(_PLACES.get(kind, _PLACES["fp4"]), dtype=torch.int16, device=device)
+    return torch.tensor(_four_bit(kind).places, dtype=torch.int16, device=device)
 
 
 def _row_order(n: int, layout: Layout | None, device: torch.device) -> Tensor:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from cubin_loader.moe.activation import Activation
+from cubin_loader.moe.arguments import ceil_div
 from cubin_loader.moe.experts import Experts
-from cubin_loader.moe.quantized import E4M3, GROUPS, QuantizedStates
-from cubin_loader.moe.quantizer import Scheme, quantize, quantize_groups
-from cubin_loader.moe.workspace import ceil_div
+from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.fp8 import quantize_groups
+from cubin_loader.moe.formats.states import GROUPS, QuantizedStates
+from cubin_loader.moe.formats.weights import quantize
 
 
 def random_experts(
@@ -20,7 +22,7 @@ def random_experts(
     dtype: torch.dtype = torch.bfloat16,
     device: str = "cuda",
     bias: bool = False,
-    scheme: Scheme | None = None,
+    scheme: str | None = None,
     static: bool = False,
     **options: Any,
 ) -> Experts:

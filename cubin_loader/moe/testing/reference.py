@@ -9,11 +9,11 @@ from torch.nn import functional
 from cubin_loader.moe.activation import Activation, Function
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.experts import Experts, Weights
-from cubin_loader.moe.quantized import E4M3, Quantized, QuantizedStates
-from cubin_loader.moe.quantizer import quantize_groups
-from cubin_loader.moe.routing import Routing
-from cubin_loader.moe.source import States
-from cubin_loader.moe.workspace import FP8_GROUP
+from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups
+from cubin_loader.moe.formats.states import QuantizedStates, States
+from cubin_loader.moe.formats.weights import Quantized
+from cubin_loader.moe.routing.rule import Routing
 
 _EPSILON = 1e-20
 _HOPPER = (9, 0)
@@ -55,12 +55,12 @@ def reference(
 
 def reference_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """What `route` computes: int32 ids, best first, and fp32 weights."""
-    routing._check_logits(logits)
+    routing.check_logits(logits)
     logits = logits.float()
     scores = logits
     if routing.score != "logit":
         scores = _softmax(logits) if routing.score == "softmax" else logits.sigmoid()
-    keys = scores if routing._ranks_by_score else logits
+    keys = scores if routing.ranks_by_score else logits
     if routing.bias is not None:
         keys = keys + routing.bias.float()
     ranked = _best_first(keys)
@@ -92,7 +92,7 @@ def reference_experts(
     """What `fused_experts` computes, in fp32."""
     call = Call(hidden_states, experts, topk_ids=topk_ids, topk_weights=topk_weights)
     call.check_inputs(any_float=True)
-    hidden, intermediate = experts._hidden, experts._intermediate
+    hidden, intermediate = experts.sizes.hidden, experts.sizes.intermediate
     if fp8_activations and not isinstance(experts.gate_up, Quantized):
         raise ValueError("fp8_activations needs FP8 weights; the others take 16-bit activations")
     given = hidden_states if isinstance(hidden_states, Tensor) else hidden_states.dequantize()
@@ -102,11 +102,11 @@ def reference_experts(
         if isinstance(hidden_states, QuantizedStates) and hidden_states.format == "fp8":
             fp8_states = hidden_states
         else:
-            fp8_states = _to_fp8(x, experts.gate_up, 0)
+            fp8_states = _to_fp8(x, experts.gate_up, slice(None))
         x = fp8_states.dequantize()[:, :hidden]
     on_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device) == _HOPPER
     out = x.new_zeros(x.shape)
-    for expert in range(experts._local):
+    for expert in range(experts.sizes.local):
         token, slot = torch.where(topk_ids == experts.expert_offset + expert)
         if not len(token):
             continue
@@ -114,16 +114,16 @@ def reference_experts(
         if fp8_states and on_hopper and not fp32_sums:
             halves = _on_tensor_cores(fp8_states, token, experts, expert)
         else:
-            gate_up = experts._by_half(_dense(experts.gate_up, expert)[None])[0, ..., :hidden]
+            gate_up = experts.by_half(_dense(experts.gate_up, expert)[None])[0, ..., :hidden]
             halves = x[token] @ gate_up.mT
         halves = halves * weight if scale_input else halves
         if experts.gate_up_bias is not None:
-            halves = halves + experts._by_half(experts.gate_up_bias)[expert, :, None]
+            halves = halves + experts.by_half(experts.gate_up_bias)[expert, :, None]
         if experts.layout == "up_first":
             halves = halves.flip(0)
         rows = _activate(halves, experts.activation, expert)
         if fp8_activations:
-            rows = _to_fp8(rows.to(experts._dtype), experts.down, expert).dequantize()
+            rows = _to_fp8(rows.to(experts.sizes.dtype), experts.down, expert).dequantize()
         rows = rows @ _dense(experts.down, expert)[:hidden, :intermediate].T
         if experts.down_bias is not None:
             rows = rows + experts.down_bias[expert, :hidden]
@@ -135,9 +135,10 @@ def _dense(weights: Weights, expert: int) -> Tensor:
     return weights[expert].float() if isinstance(weights, Tensor) else weights.dequantize(expert)
 
 
-def _to_fp8(rows: Tensor, weights: Weights, expert: int) -> QuantizedStates:
+def _to_fp8(rows: Tensor, weights: Weights, experts: int | slice) -> QuantizedStates:
+    """Experts that share an input share the largest of their static scales."""
     static = weights.input_scale if isinstance(weights, Quantized) else None
-    codes, scale = quantize_groups(rows, None if static is None else static[expert])
+    codes, scale = quantize_groups(rows, None if static is None else static[experts].max())
     return QuantizedStates("fp8", codes, scale)
 
 
@@ -149,7 +150,7 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
     """
     weights = experts.gate_up
     assert isinstance(weights, Quantized)
-    rows, hidden, one = weights.shape[1], experts._hidden, x.scale.new_ones(())
+    rows, hidden, one = weights.shape[1], experts.sizes.hidden, x.scale.new_ones(())
     scales = weights.scale[expert]
     scales = scales if len(scales) in (1, rows) else scales.repeat_interleave(FP8_GROUP, 0)[:rows]
 
@@ -164,13 +165,13 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
         sums = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=True)
         scale = x.scale[token, group % x.scale.shape[1], None] * scales[:, group % scales.shape[1]]
         total.addcmul_(sums[: len(token), :rows], scale)
-    return experts._by_half(total.T[None])[0].mT
+    return experts.by_half(total.T[None])[0].mT
 
 
 def _activate(halves: Tensor, activation: Activation, expert: int) -> Tensor:
     alpha, beta, limit = (
         float(value[expert] if isinstance(value, Tensor) else value)
-        for value in activation._constants().values()
+        for value in activation.constants().values()
     )
     gate = halves[0].clamp(max=limit)
     silu = activation.function == "silu"

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cubin_loader import Pack
+from cubin_loader import Gpu, Pack
 from cubin_loader.moe.activation import Activation
-from cubin_loader.moe.choice import dimensions, is_direct
-from cubin_loader.moe.experts import DTYPE_NAMES, Experts
-from cubin_loader.moe.layer import fused_experts, fused_moe, workspace_bytes
-from cubin_loader.moe.operands import operands_of
-from cubin_loader.moe.quantizer import Scheme
-from cubin_loader.moe.reference import reference_experts, reference_route
-from cubin_loader.moe.routing import Routing
-from cubin_loader.moe.samples import random_experts, random_states
-from cubin_loader.moe.source import States
-from cubin_loader.moe.workspace import ceil_div
+from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div
+from cubin_loader.moe.call import Call
+from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.formats.states import States
+from cubin_loader.moe.formats.table import FORMATS
+from cubin_loader.moe.functions import fused_experts, fused_moe, workspace_bytes
+from cubin_loader.moe.pipelines.request import Request
+from cubin_loader.moe.routing.rule import Routing
+from cubin_loader.moe.testing.reference import reference_experts, reference_route
+from cubin_loader.moe.testing.samples import random_experts, random_states
 from kernel_manifest import KernelEntry
 
 TOLERANCE = 0.01
 FP8_TOLERANCE = 0.015  # against a reference that rounds the activations in the same way
 
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
 class Case(NamedTuple):
@@ -49,13 +49,13 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
     if attributes.get("weights") == "fp8" and not fp8:  # so that neither GEMM takes FP8 activations
         force = [kernel.name.replace(kernel.op, op, 1) for op in ("gemm1", "gemm2")]
     for label, tokens, experts, routing, states in _cases(kernel):
-        out = torch.randn(tokens, experts._hidden, dtype=experts._dtype, device="cuda")
+        out = torch.randn(tokens, experts.sizes.hidden, dtype=experts.sizes.dtype, device="cuda")
         x: States = (
-            random_states(states, tokens, experts._hidden, swizzled=states == "nvfp4")
+            random_states(states, tokens, experts.sizes.hidden, swizzled=states == "nvfp4")
             if states
             else out
         )
-        logits = torch.randn(tokens, experts._total, device="cuda")
+        logits = torch.randn(tokens, experts.sizes.total, device="cuda")
         logits[:, experts.expert_offset] += 1  # uneven, so that tiles have many widths
         ids, weights = reference_route(logits, routing)
         size, scaled = workspace_bytes(tokens, routing.top_k, experts), routing.scale_input
@@ -89,15 +89,17 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
             raise AssertionError(f"{label}: two runs gave different bits")
 
 
-def scheme_for(kernel: KernelEntry) -> tuple[Scheme | None, int]:
+def scheme_for(kernel: KernelEntry) -> tuple[str | None, int]:
     """A scheme whose weights this kernel reads, and the step that their sizes come in."""
-    weights, group = kernel.attributes.get("weights"), int(kernel.attributes.get("scale_group", 8))
-    if weights == "fp8":
-        return "fp8_block", 16
-    if group > 32:
-        return "int4_128", 128
-    known: dict[object, Scheme] = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "int4": "int4"}
-    return known.get(weights), group
+    if not (kind := FORMATS.get(str(kernel.attributes.get("weights")))):
+        return None, 8
+    steps, group = kind.schemes, int(kernel.attributes.get("scale_group", 1))
+    scheme = next(scheme for scheme in steps if steps[scheme] % group == 0)
+    return scheme, max(kind.size_step, kind.schemes[scheme])
+
+
+def is_direct(kernel: KernelEntry) -> bool:
+    return kernel.attributes.get("sorted") is False
 
 
 def _cases(kernel: KernelEntry) -> Iterator[Case]:
@@ -117,14 +119,16 @@ def _cases(kernel: KernelEntry) -> Iterator[Case]:
         if is_direct(kernel):
             most = (kernel.requires["slots"].max or top_k) // top_k
             case = case._replace(tokens=min(case.tokens, most), states=None)
-        sizes = dimensions(operands_of(case.experts).shape, case.tokens, top_k)
+        x = torch.empty(1, case.experts.sizes.hidden, dtype=case.experts.sizes.dtype, device="meta")
+        call = Call(x, case.experts, None, case.routing)
+        sizes = Request(call, Gpu("9.0")).dimensions(case.tokens)
         allowed = all(bounds.holds(sizes[name]) for name, bounds in kernel.requires.items())
         if allowed and (case.tokens > 1 or kernel.op != "scatter"):
             yield case
 
 
 @lru_cache(8)
-def _layers(dtype: torch.dtype, scheme: Scheme | None, step: int) -> list[Case]:
+def _layers(dtype: torch.dtype, scheme: str | None, step: int) -> list[Case]:
     def layer(count: int, *sizes: int, **options: Any) -> Experts:
         hidden, intermediate = (ceil_div(size, step) * step for size in sizes)
         options.setdefault("scheme", scheme)

@@ -1,18 +1,20 @@
 """How a token's logits choose its experts and their weights."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, Self, get_args
+from typing import ClassVar, Literal, Self, get_args
 
 from torch import Tensor
 
 from cubin_loader.moe import arguments
+from cubin_loader.moe.records import Flat, flatten, record
 
-Score = Literal["logit", "softmax", "sigmoid"]  # the order of Score in packs/moe/routing/route.cu
+Score = Literal["logit", "softmax", "sigmoid"]
 BiasOn = Literal["score", "logit"]
 
 MAX_GROUPS = 32
 
 
+@record
 @dataclass(frozen=True, eq=False)
 class Routing:
     """A routing method, as a few independent choices. The class methods name the usual ones.
@@ -34,6 +36,7 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
     scale_input: bool = False
+    flat: ClassVar[Flat]  # each instance's own
 
     def __post_init__(self) -> None:
         arguments.check_count("top_k", self.top_k, 1, arguments.MAX_TOP_K)
@@ -46,6 +49,7 @@ class Routing:
         arguments.check_choice("scale_input", self.scale_input, (True, False))
         if self.bias is not None or self.bias_on == "logit":
             arguments.check_tensor("bias", self.bias, arguments.FLOATS, ["experts"])
+        object.__setattr__(self, "flat", flatten(self, "routing"))
 
     @classmethod
     def softmax(cls, top_k: int, *, scale: float = 1.0) -> Self:
@@ -104,11 +108,11 @@ class Routing:
         return cls(top_k, "sigmoid", normalize=normalize, scale=scale, bias=bias, bias_on="logit")
 
     @property
-    def _ranks_by_score(self) -> bool:
+    def ranks_by_score(self) -> bool:
         """Otherwise the logit gives the same order, and does not saturate."""
         return self.bias_on == "score" and (self.bias is not None or self.groups > 1)
 
-    def _check_logits(self, logits: Tensor) -> None:
+    def check_logits(self, logits: Tensor) -> None:
         arguments.check_tensor("logits", logits, arguments.FLOATS, ("tokens", "experts"))
         experts = logits.shape[1]
         if not 1 <= experts <= arguments.MAX_EXPERTS:

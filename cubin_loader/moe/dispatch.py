@@ -1,0 +1,138 @@
+"""Sends a call to its plans or, while torch traces, through the operator `cubin_loader::moe`.
+
+An eager call skips torch's dispatcher, which would double its host time. `run` must stay traceable
+by torch.compile.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from cubin_loader import Pack, ops
+from cubin_loader.moe import arguments, execution
+from cubin_loader.moe.call import WRITTEN, Call, Spec, Tensors, check_routing
+from cubin_loader.moe.execution import Result, plans_for, router_for
+from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.kernels import moe_pack
+from cubin_loader.moe.records import rebuild
+from cubin_loader.moe.routing.rule import Routing
+
+
+def run(call: Call) -> Result:
+    if not torch.compiler.is_compiling():
+        try:
+            spec, tensors = call.flat()
+            out = plans_for(moe_pack(call.pack), spec).repeat(tensors)
+        except AttributeError:  # an odd argument, which the checks will name
+            out = None
+        if out is not None:
+            return out
+    call = _autocast(call)
+    call.check_inputs()
+    call.check_outputs()
+    if not _is_traced(call.data):
+        return execute(call)
+    call = call.with_outputs()
+    call_operator(*call.flat(), call.pack)
+    return call.result()
+
+
+def execute(call: Call) -> Result:
+    pack = moe_pack(call.pack)
+    return execution.plans_for(pack, call.flat()[0]).run(call, pack)
+
+
+def route(logits: Tensor, routing: Routing, pack: Pack | None) -> tuple[Tensor, Tensor]:
+    check_routing(routing)
+    routing.check_logits(logits)
+    if torch.is_grad_enabled():
+        arguments.check_no_gradient(("logits", logits))
+    shape = (logits.shape[0], routing.top_k)
+    ids, weights = (logits.new_empty(shape, dtype=t) for t in (torch.int32, torch.float32))
+    if _is_traced(logits):
+        text = f"{routing.flat.text}\n{_identity(pack)}"
+        _route_operator(text, [logits, *routing.flat.tensors], [ids, weights], [], [])
+    else:
+        execute_route(logits, routing, pack, ids, weights)
+    return ids, weights
+
+
+def execute_route(
+    logits: Tensor, routing: Routing, pack: Pack | None, ids: Tensor, weights: Tensor
+) -> None:
+    pack = moe_pack(pack)
+    router_for(pack).run(pack, logits, routing, ids, weights)
+
+
+def call_operator(spec: Spec, tensors: Tensors, pack: Pack | None) -> None:
+    switches = "".join(["1" if switch else "0" for switch in spec[3:-1]])
+    present = "".join(["0" if tensor is None else "1" for tensor in tensors])
+    text = "\n".join([*spec[:3], switches, present, _identity(pack), *spec.force])
+    writes = [tensor for tensor in tensors[:WRITTEN] if tensor is not None]
+    _operator(text, [tensor for tensor in tensors[WRITTEN:] if tensor is not None], writes, [], [])
+
+
+def _is_traced(first_input: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(first_input) is not Tensor
+        or first_input.is_meta
+        or is_in_torch_dispatch_mode()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    )
+
+
+def _autocast(call: Call) -> Call:
+    """Under autocast the hidden states take the weights' type, as in a linear layer."""
+    x, experts = call.hidden_states, call.experts
+    if (
+        not (isinstance(x, Tensor) and isinstance(experts, Experts))
+        or x.dtype == experts.sizes.dtype
+    ):
+        return call
+    casts = (
+        x.dtype in arguments.FLOATS and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    )
+    return replace(call, hidden_states=x.to(experts.sizes.dtype)) if casts else call
+
+
+def _identity(pack: Pack | None) -> str:
+    """A graph that was traced with no pack takes that of the process that runs it."""
+    return "" if pack is None else pack.identity
+
+
+@lru_cache(1024)
+def _pack_of(identity: str) -> Pack | None:
+    return Pack.from_identity(identity) if identity else None
+
+
+@lru_cache(1024)
+def parse(text: str) -> tuple[Spec, Pack, execution.Plans, Any]:
+    """The last puts the operator's writes, its reads and a None in the order of a flat call."""
+    experts, routing, states, switches, present, identity, *force = text.split("\n")
+    spec = Spec._make((experts, routing, states, *(bit == "1" for bit in switches), tuple(force)))
+    places = (present.count("1", 0, i) if bit == "1" else -1 for i, bit in enumerate(present))
+    pack = moe_pack(_pack_of(identity))
+    return spec, pack, plans_for(pack, spec), itemgetter(*places)
+
+
+def _layer(text: str, reads: list[Tensor], writes: list[Tensor], *_: object) -> None:
+    spec, pack, plans, in_order = parse(text)
+    if plans.repeat(tensors := in_order([*writes, *reads, None])) is None:
+        (call := Call.of(spec, tensors, pack)).check_inputs()
+        with torch.no_grad():  # a graph's inputs are whatever its caller gives
+            call.check_outputs()
+            execute(call)
+
+
+def _route(text: str, reads: list[Tensor], writes: list[Tensor], *_: object) -> None:
+    routing, identity = text.split("\n")
+    execute_route(reads[0], rebuild(routing, iter(reads[1:])), _pack_of(identity), *writes)
+
+
+_operator, _route_operator = ops.define("moe", _layer), ops.define("route", _route)

@@ -1,0 +1,57 @@
+"""What the 4-bit formats share. Their codes lie two to a byte along k, the even one low."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from cubin_loader.moe.formats.base import Format
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
+
+
+class FourBit(Format):
+    code_type = torch.uint8
+    codes_per_byte = 2
+    packed = True
+    group: ClassVar[int]  # the codes that share a scale
+    larger_groups: ClassVar[bool] = False  # any multiple of `group` will do
+    # For each of the four packed codes in 16 bits: where its low three bits lie, and its high bit.
+    places: ClassVar[tuple[tuple[int, ...], ...]] = ((6, 0, 3, 10), (15, 9, 13, 14))
+
+    def check(self, weights: Any) -> None:
+        (_, n, k), step = weights.shape, self.group
+        columns = self.check_scale(weights, n)[1]
+        group = k // max(1, columns)
+        fits = group > 0 and group % step == 0 if self.larger_groups else group == step
+        if not fits or group * columns != k:
+            wanted = f"a multiple of {step}" if self.larger_groups else step
+            raise ValueError(
+                f"scale has {columns} columns for a k of {k}; {self.name} groups are {wanted}"
+            )
+
+    def fault_in(self, scale_bits: Tensor) -> str | None:
+        """What is wrong with these scales, if the kernels cannot apply them."""
+        return None
+
+    def groups_of(self, values: Tensor, scheme: str) -> Tensor:
+        return torch.unflatten(values, 1, (-1, self.schemes[scheme]))
+
+
+def codes_of(data: Tensor) -> Tensor:
+    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def bytes_of(codes: Tensor) -> Tensor:
+    return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
+
+
+def from_e2m1(data: Tensor) -> Tensor:
+    table = torch.tensor([*E2M1, *(-value for value in E2M1)], device=data.device)
+    return table[codes_of(data).int()]
+
+
+def to_e2m1(groups: Tensor) -> Tensor:
+    values, sizes = groups.flatten(1), groups.new_tensor(E2M1)
+    codes = torch.bucketize(values.abs().contiguous(), (sizes[1:] + sizes[:-1]) / 2, out_int32=True)
+    return bytes_of(codes + 8 * (values < 0))

@@ -1,0 +1,121 @@
+"""Quantized weights, as checkpoints and other libraries lay them out."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cubin_loader.moe import arguments
+from cubin_loader.moe.formats.base import ANY_WEIGHT, E4M3, viewed, width_of
+from cubin_loader.moe.formats.table import FORMATS, SCHEMES
+from cubin_loader.moe.records import record
+
+
+@record
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """One projection of all local experts, [experts, n, k]. Make one with a class method.
+
+    A weight is its code, times its `scale`, times the `global_scale` if there is one. 4-bit codes
+    lie two to a byte along k, the even one low.
+    """
+
+    format: str
+    data: Tensor
+    scale: Tensor  # [experts, rows, columns]
+    _: KW_ONLY
+    global_scale: Tensor | None = None  # [experts, 1 or n]
+    input_scale: Tensor | None = None
+
+    @classmethod
+    def fp8(cls, data: Tensor, scale: Tensor, *, input_scale: Tensor | None = None) -> Self:
+        """E4M3, with a scale for each expert, half of the rows, row, or block of 128 x 128.
+
+        `scale` is then [experts], [experts, 2], [experts, n], or [experts, n / 128, k / 128]
+        rounded up. `input_scale`, [experts], makes this GEMM's activation scales static.
+        """
+        arguments.check_tensor("data", data, [E4M3], ANY_WEIGHT)
+        if isinstance(scale, Tensor) and scale.dtype in arguments.FLOATS:
+            scale = scale.float() if scale.ndim == 3 else _by_row("scale", scale, data)[..., None]
+        return cls("fp8", data, scale, input_scale=input_scale)
+
+    @classmethod
+    def nvfp4(cls, data: Tensor, scale: Tensor, global_scale: Tensor) -> Self:
+        """E2M1, with an E4M3 scale for each 16 of k, not swizzled.
+
+        `global_scale` multiplies. It is [experts], [experts, n], or [experts, 2] for the two halves
+        of the rows.
+        """
+        data = viewed("data", data, torch.uint8, torch.float4_e2m1fn_x2)
+        arguments.check_tensor("data", data, [torch.uint8], ANY_WEIGHT)
+        by_row = _by_row("global_scale", global_scale, data)
+        return cls("nvfp4", data, viewed("scale", scale, E4M3, torch.uint8), global_scale=by_row)
+
+    @classmethod
+    def mxfp4(cls, data: Tensor, scale: Tensor) -> Self:
+        """E2M1, with an E8M0 scale for each 32 of k."""
+        data = viewed("data", data, torch.uint8, torch.float4_e2m1fn_x2)
+        return cls("mxfp4", data, viewed("scale", scale, torch.uint8, torch.float8_e8m0fnu))
+
+    @classmethod
+    def int4(cls, data: Tensor, scale: Tensor) -> Self:
+        """Values plus 8, in uint8 or int32, with a 16-bit scale for each 32 or 128 of k."""
+        return cls("int4", viewed("data", data, torch.uint8, torch.int32), scale)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, n, width = self.data.shape
+        return experts, n, width * FORMATS[self.format].codes_per_byte
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def dequantize(self, expert: int) -> Tensor:
+        """One expert's weights in fp32, for checks. The layer never does this."""
+        values = FORMATS[self.format].decode(self.data[expert], self.scale[expert])
+        return values if self.global_scale is None else values * self.global_scale[expert, :, None]
+
+    def __post_init__(self) -> None:
+        arguments.check_choice("format", self.format, tuple(FORMATS))
+        kind = FORMATS[self.format]
+        arguments.check_tensor("data", self.data, [kind.code_type], ANY_WEIGHT)
+        kind.check(self)
+        for name in ("global_scale", "input_scale"):
+            if name not in kind.extras and getattr(self, name) is not None:
+                owners = [each.name.upper() for each in FORMATS.values() if name in each.extras]
+                raise ValueError(f"{name} belongs to {' and '.join(owners)} alone")
+
+
+@torch.no_grad()
+def quantize(weight: Tensor, scheme: str) -> Quantized:
+    """Rounds [experts, n, k] weights to the nearest codes, one expert at a time."""
+    arguments.check_choice("scheme", scheme, tuple(SCHEMES))
+    arguments.check_tensor("weight", weight, arguments.FLOATS, ("experts", "n", "k"))
+    kind = SCHEMES[scheme]
+    if not weight.numel() or weight.shape[2] % kind.schemes[scheme]:
+        raise ValueError(
+            f"weight is {list(weight.shape)}, and {scheme} needs a k that is a multiple of "
+            f"{kind.schemes[scheme]}; pad it with zeros"
+        )
+    wholes: list[Tensor] = []
+    for index, expert in enumerate(weight):
+        parts = kind.encode(expert.float(), scheme, weight.dtype)
+        wholes = wholes or [part.new_empty(len(weight), *part.shape) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[index] = part
+    made: Quantized = getattr(Quantized, kind.name)(*wholes)
+    return made
+
+
+def _by_row(name: str, scale: Tensor, data: Tensor) -> Tensor:
+    """[experts, 1] or [experts, n]."""
+    experts, n, _ = data.shape
+    if isinstance(scale, Tensor) and scale.ndim == 1:
+        scale = scale[:, None]
+    width = width_of(scale)
+    arguments.check_tensor(
+        name, scale, arguments.FLOATS, (experts, width if width in (1, 2) else n)
+    )
+    return (scale.repeat_interleave(n // 2, 1) if width == 2 else scale).float()

@@ -1,0 +1,131 @@
+"""The layer's public functions."""
+
+from typing import Literal, TypedDict, Unpack, overload
+
+from torch import Tensor
+
+from cubin_loader import Pack
+from cubin_loader.moe import arguments, dispatch
+from cubin_loader.moe.call import Call, ExpertRows
+from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.formats.states import States
+from cubin_loader.moe.pipelines.workspace import workspace_of
+from cubin_loader.moe.routing.rule import Routing
+
+
+class Options(TypedDict, total=False):
+    """What `fused_moe` and `fused_experts` both take."""
+
+    out: Tensor | None  # receives the result, and may be hidden_states itself
+    workspace: Tensor | None  # uint8 scratch of `workspace_bytes`, for one call at a time
+    fuse_finalize: bool  # sum in GEMM2, in no fixed order; needs the quirk `unordered-sum` allowed
+    pdl: bool  # let each kernel start while the one before it ends; on by default
+    pack: Pack | None  # the MoE pack, opened with settings of your own
+    force: tuple[str, ...]  # names of kernels to use in place of the cost model's choice
+
+
+@overload
+def fused_moe(
+    hidden_states: States,
+    logits: Tensor,
+    experts: Experts,
+    routing: Routing,
+    *,
+    finalize: Literal[True] = True,
+    ids_out: Tensor | None = None,
+    **options: Unpack[Options],
+) -> Tensor: ...
+@overload
+def fused_moe(
+    hidden_states: States,
+    logits: Tensor,
+    experts: Experts,
+    routing: Routing,
+    *,
+    finalize: Literal[False],
+    ids_out: Tensor | None = None,
+    **options: Unpack[Options],
+) -> ExpertRows: ...
+def fused_moe(
+    hidden_states: States,
+    logits: Tensor,
+    experts: Experts,
+    routing: Routing,
+    *,
+    finalize: bool = True,
+    ids_out: Tensor | None = None,
+    **options: Unpack[Options],
+) -> Tensor | ExpertRows:
+    """Routes [tokens, hidden] states by their [tokens, experts] logits, and runs the experts.
+
+    It runs on the current stream, and never waits for the GPU. Experts that this rank does not
+    hold add nothing. `ids_out`, [tokens, top_k], records the chosen experts for a replay. See
+    `Options` for the rest.
+    """
+    scale_input = isinstance(routing, Routing) and routing.scale_input
+    call = Call(hidden_states, experts, logits, routing, scale_input=scale_input, finalize=finalize)
+    return _run(call, ids_out, options)
+
+
+@overload
+def fused_experts(
+    hidden_states: States,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    finalize: Literal[True] = True,
+    scale_input: bool = False,
+    **options: Unpack[Options],
+) -> Tensor: ...
+@overload
+def fused_experts(
+    hidden_states: States,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    finalize: Literal[False],
+    scale_input: bool = False,
+    **options: Unpack[Options],
+) -> ExpertRows: ...
+def fused_experts(
+    hidden_states: States,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    finalize: bool = True,
+    scale_input: bool = False,
+    **options: Unpack[Options],
+) -> Tensor | ExpertRows:
+    """Like `fused_moe`, with the routing given. Ids are global; other ranks' are skipped."""
+    if topk_ids is None:
+        raise TypeError("topk_ids must be a tensor, not None")
+    call = Call(hidden_states, experts, None, None, topk_ids, topk_weights, scale_input, finalize)
+    return _run(call, None, options)
+
+
+def route(logits: Tensor, routing: Routing, *, pack: Pack | None = None) -> tuple[Tensor, Tensor]:
+    """The routing alone: int32 ids, best first, and fp32 weights, both [tokens, top_k]."""
+    return dispatch.route(logits, routing, pack)
+
+
+def workspace_bytes(tokens: int, top_k: int, experts: Experts) -> int:
+    """The size of a workspace that serves any call with up to this many tokens."""
+    arguments.check_count("top_k", top_k, 1, arguments.MAX_TOP_K)
+    arguments.check_count("tokens", tokens, 0, arguments.MAX_SLOTS // top_k)
+    size: int = workspace_of(tokens, top_k, experts).size
+    return size
+
+
+def _run(call: Call, ids_out: Tensor | None, options: Options) -> Tensor | ExpertRows:
+    call.ids_out = ids_out
+    for name, value in options.items():
+        if name not in _OPTION_NAMES:
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(_OPTION_NAMES)}")
+        setattr(call, name, value)
+    return dispatch.run(call)
+
+
+_OPTION_NAMES = tuple(Options.__annotations__)

@@ -1,0 +1,1 @@
+"""The ways to run a layer, one file each, and the choice among them."""

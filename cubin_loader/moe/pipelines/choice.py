@@ -1,0 +1,103 @@
+"""Chooses a pipeline and its two GEMMs, for each number of tokens."""
+
+from collections.abc import Iterable, Sequence
+from weakref import ref
+
+from cubin_loader import Pack
+from cubin_loader.moe.kernels import Chooser
+from cubin_loader.moe.pipelines import cost, saved
+from cubin_loader.moe.pipelines.base import Pipeline
+from cubin_loader.moe.pipelines.direct import Direct
+from cubin_loader.moe.pipelines.grouped import Grouped
+from cubin_loader.moe.pipelines.request import GEMMS, Request
+from cubin_loader.moe.routing.launch import check_slots
+from kernel_manifest import KernelEntry
+
+PIPELINES: tuple[type[Pipeline], ...] = (Grouped, Direct)  # the first serves every call
+
+
+def pipeline_of(entry: KernelEntry) -> type[Pipeline]:
+    """The one that a GEMM belongs to. For any other kernel, the first."""
+    marked = (p for p in PIPELINES if p.marks.items() <= entry.attributes.items())
+    return next(marked, PIPELINES[0])
+
+
+class Planner:
+    """One request's plans. It does not keep the pack alive."""
+
+    def __init__(self, pack: Pack, request: Request, tuned: bool = True) -> None:
+        self.request, self._pack = request, ref(pack)
+        self._bounds = [(bounds, 1) for bounds in pack.bounds("tokens")]
+        self._bounds += [(bounds, request.top_k) for bounds in pack.bounds("slots")]
+        choices = saved.choices_of(pack, request.gpu)
+        self._saved = choices.get(saved.layer_key(request)) if tuned else {}
+        self._load = cost.expected_load(request.share, request.sizes.local)
+        self._times: dict[str, list[float]] = {}  # by kernel, and then by range
+        self._choosers: dict[object, Chooser] = {}  # by the bounds that hold
+        self._by_range: dict[object, Pipeline] = {}
+        self._by_kernels: dict[object, Pipeline] = {}
+
+    def chooser(self, tokens: int) -> Chooser:
+        held = tuple([bounds.holds(tokens * factor) for bounds, factor in self._bounds])
+        if held not in self._choosers:
+            request, pack = self.request, self._pack()
+            assert pack
+            self._choosers[held] = Chooser(
+                pack, request.device, request.call.force, **request.dimensions(tokens)
+            )
+        return self._choosers[held]
+
+    def plan(self, tokens: int) -> Pipeline:
+        check_slots(tokens, self.request.top_k)
+        chooser, index = self.chooser(tokens), cost.range_of(tokens)
+        preferred = saved.preferred(self._saved, tokens) if self._saved else ()
+        if plan := self._by_range.get((chooser, index, preferred)):
+            return plan
+        pipeline, pair = self._pipeline(chooser, index, preferred), list[KernelEntry]()
+        for op in GEMMS:
+            more = pipeline.needs(self.request, pair[0] if pair else None)
+            needs = self.request.needs(op) | pipeline.marks | more
+            pair.append(chooser.choose(op, lambda e: self._time(e, index), preferred, **needs))
+        key = (chooser, pair[0].name, pair[1].name, pipeline.regime(tokens))
+        if key not in self._by_kernels:
+            kernels = [chooser.kernel(entry) for entry in pair]
+            self._by_kernels[key] = pipeline(self.request, chooser, kernels, tokens)
+        plan = self._by_range[chooser, index, preferred] = self._by_kernels[key]
+        return plan
+
+    def fitting(self, chooser: Chooser, pipeline: type[Pipeline]) -> list[Sequence[KernelEntry]]:
+        """For each GEMM."""
+        return [chooser.fitting(op, **self.request.needs(op), **pipeline.marks) for op in GEMMS]
+
+    def _pipeline(self, chooser: Chooser, index: int, preferred: Sequence[str]) -> type[Pipeline]:
+        serving = [pipeline for pipeline in PIPELINES if pipeline.serves(self.request)]
+        if forced := {pipeline_of(entry) for entry in chooser.forced if entry.op != "route"}:
+            return next((p for p in serving if {p} == forced), PIPELINES[0])
+        able = {p: gemms for p in serving if all(gemms := self.fitting(chooser, p))}
+        for pipeline, gemms in able.items():
+            if len(able) == 1 or any(e.name in preferred for entries in gemms for e in entries):
+                return pipeline
+
+        def time(pipeline: type[Pipeline]) -> float:
+            least = (min(self._time(e, index) for e in entries) for entries in able[pipeline])
+            return pipeline.overhead + sum(least)
+
+        return min(able, key=time, default=PIPELINES[0])
+
+    def _time(self, entry: KernelEntry, index: int) -> float:
+        if entry.name not in self._times:
+            problem = (self.request.side(entry.op), self._load, self.request.sms)
+            self._times[entry.name] = (
+                pipeline_of(entry).estimate(entry.attributes, *problem).tolist()
+            )
+        return self._times[entry.name][index]
+
+    def turning_points(self, most: int) -> Iterable[int]:
+        """Counts up to `most` that between them have every plan that any of those counts has."""
+        if self._saved or any(bounds.multiple_of > 1 for bounds, _ in self._bounds):
+            return range(1, most + 1)
+        edges = [
+            (edge or 0) // n for bounds, n in self._bounds for edge in (bounds.min, bounds.max)
+        ]
+        counts = {*cost.RANGES, most, *(edge + step for edge in edges for step in (-1, 0, 1))}
+        return [count for count in counts if 1 <= count <= most]

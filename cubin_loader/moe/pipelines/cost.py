@@ -1,0 +1,138 @@
+"""Estimates a GEMM variant's time from its attributes and the problem's shape.
+
+The host never sees the routing, so it assumes a mildly uneven one. The rates are fitted to an H100
+with benchmarks/yardstick/variants.py. Only the order of the estimates matters. Each is worked out
+for all ranges of token counts at once, so that a new count costs only a look-up.
+"""
+
+import math
+from bisect import bisect_left
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from cubin_loader.moe.arguments import MAX_SLOTS
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.layouts import Attributes, Projection, tile_sides
+
+Times = NDArray[numpy.float64]  # in nanoseconds, one for each range
+
+# Each range's last count, which stands for it: every count up to 32, and then 16 to each doubling.
+RANGES = sorted(
+    {
+        *range(1, 33),
+        *(n << shift for shift in range(MAX_SLOTS.bit_length() - 5) for n in range(17, 33)),
+    }
+)
+
+
+class Rates(NamedTuple):
+    memory: float = 23.5  # bytes per ns from memory, for each SM of the GPU
+    l2: float = 50.0  # bytes per ns into one SM
+    multiply: float = 3600.0  # multiply-adds per ns in one SM
+    multiply_fp8: float = 6300.0  # the same, with the scaling of each 128 of K
+    multiply_fp8_transposed: float = 3100.0  # where each value needs a scale of its own
+    decode: float = 34.0  # 4-bit weights per ns in one warpgroup
+    decode_most: float = 55.0  # and in one SM
+    requantize: float = 1.21  # for a GEMM1 whose blocks must share a group of FP8 results
+    store: float = 28.0  # bytes per ns out of one SM
+    tile: float = 650.0  # ns to start a tile
+    step: float = 33.0  # ns for a step along K
+    short_rows: float = 5.0  # bytes' worth of time that memory loses on each piece of a row
+    tail: float = 50.0  # a tile's time over this, at the end, overlaps nothing
+    cluster: float = 1.04  # for two blocks that must keep in step
+    overlap: float = 4.2  # the norm that joins times which overlap, though never perfectly
+    direct: float = 1.09  # for kernels whose warps find their own way through memory
+    sort_and_combine: float = 6000.0  # ns that those kernels save
+
+
+H100 = Rates()
+
+_SKEW = 0.15  # the spread of the experts' popularity
+_QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
+
+
+class Load(NamedTuple):
+    slots: Times  # that go to this rank's experts
+    experts: Times  # that get any rows
+    rows: Times  # [8, ranges]: equally likely row counts for one of those
+
+
+def range_of(tokens: int) -> int:
+    return bisect_left(RANGES, tokens)
+
+
+def expected_load(share: float, local_experts: int) -> Load:
+    """`share` is the chance that a token chooses a given expert."""
+    tokens = numpy.array(RANGES, float)
+    chosen = 1 - (1 - share) ** tokens
+    mean = tokens * share / chosen
+    spread = numpy.sqrt((mean - 1) * (1 - share) + (_SKEW * mean) ** 2)
+    slots, experts = numpy.maximum(1, [tokens * share * local_experts, local_experts * chosen])
+    return Load(slots, experts, numpy.clip(mean + spread * _QUANTILES, 1, tokens))
+
+
+def expert_bytes(side: Projection) -> float:
+    return (side.channels << side.gated) * side.depth * side.weight_bytes
+
+
+def tiled(
+    attributes: Attributes, side: Projection, load: Load, sms: int, rates: Rates = H100
+) -> Times:
+    """For a GEMM that walks a table of tiles."""
+    block_tokens, block_rows = tile_sides(attributes)
+    columns = load.experts * math.ceil((side.channels << side.gated) / block_rows)
+    tiles = numpy.ceil(load.rows / block_tokens)
+    blocks = columns * tiles.mean(0)
+    sharing = numpy.minimum(attributes["blocks_per_sm"], numpy.ceil(blocks / sms))
+    busy = columns * (tiles * _tile_time(attributes, side, load.rows, tiles, sharing, rates)).mean(
+        0
+    )
+    # With few blocks some SMs idle, and with more the last wave is on average half empty.
+    on_chip = busy / blocks * numpy.maximum(1, blocks / sms + sharing / 2)
+    written = load.rows.mean(0) * side.channels * 2
+    piece = math.inf if "packing" in attributes else attributes["tile_k"] * side.weight_bytes
+    moved = expert_bytes(side) * (1 + rates.short_rows / piece) + written
+    memory = load.experts * moved / (rates.memory * sms)
+    narrow = attributes["gemm"] == 1 and block_rows >> side.gated < FP8_GROUP
+    times: Times = (
+        (_join(rates, memory, on_chip) + busy / blocks / rates.tail)
+        * (rates.cluster if attributes["cluster_blocks"] > 1 else 1)
+        * (rates.requantize if narrow and attributes["fp8_tokens"] else 1)
+    )
+    return times
+
+
+def _tile_time(
+    attributes: Attributes,
+    side: Projection,
+    rows: Times,
+    count: Times,
+    sharing: Times,
+    rates: Rates,
+) -> Any:
+    """For one of the `count` tiles of an expert with these rows, on an SM with `sharing` blocks."""
+    (block_tokens, block_rows), step = tile_sides(attributes), attributes["token_step"]
+    depth = math.ceil(side.depth / attributes["tile_k"]) * attributes["tile_k"]
+    fp8, transposed = attributes["fp8_tokens"], attributes["transpose_mma_output"]
+    # One warpgroup's tokens take nearly as long as both's, unless the tile is transposed.
+    tokens = numpy.ceil(rows / step) * step / count if transposed else block_tokens
+    # Of an expert's tiles, all but one in `count` have a partner that loads half of their weights.
+    own = 1 - (1 - 1 / count) / 2 if attributes["cluster_blocks"] > 1 else 1
+    loaded = block_rows * own * side.weight_bytes + rows / count * (1 if fp8 else 2)
+    fp8_rate = rates.multiply_fp8_transposed if transposed else rates.multiply_fp8
+    multiplying = block_rows * tokens / (fp8_rate if fp8 else rates.multiply)
+    decode_rate = numpy.minimum(
+        attributes["warpgroups"] * sharing * rates.decode, rates.decode_most
+    )
+    decoding = block_rows / decode_rate if "packing" in attributes else 0
+    storing = rates.tile + (block_rows >> side.gated) * tokens * 2 / rates.store
+    stepping = rates.step * depth / attributes["tile_k"]
+    working = depth * _join(rates, loaded / rates.l2, multiplying, decoding)
+    return working + (stepping + storing) / sharing
+
+
+def _join(rates: Rates, *times: Any) -> Any:
+    return sum(time**rates.overlap for time in times) ** (1 / rates.overlap)

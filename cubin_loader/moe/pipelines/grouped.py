@@ -1,0 +1,204 @@
+"""Sorts the slots by expert, runs two grouped GEMMs on the rows, and sums each token's rows."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from cubin_loader import Input, Kernel, TensorMap, View
+from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.layouts import SWIZZLE, tile_sides
+from cubin_loader.moe.kernels import Chooser
+from cubin_loader.moe.pipelines import cost
+from cubin_loader.moe.pipelines.base import Pipeline
+from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
+from cubin_loader.moe.pipelines.workspace import Workspace, table_capacity
+from cubin_loader.moe.routing.launch import SORT_WARPS, chunks_of
+from kernel_manifest import KernelEntry
+
+_THREAD_CHANNELS = 8  # in the combine, and in the conversion of the hidden states
+_HELPERS_PER_SM = 4  # blocks that convert the hidden states
+_COMBINERS_PER_SM = 64  # past this many blocks, each takes more of a token's channels
+_L2_BYTES = 50 << 20
+_MOST_WORK = 1 << 30  # a GEMM numbers its tiles with an int
+
+
+class Numbers(NamedTuple):
+    tokens: Any
+    slots: Any
+    chunk_tokens: Any
+    chunks: Any
+    counters: Any
+    first_grid: Any
+    capacity1: Any  # of each GEMM's table of tiles
+    grid1: Any
+    capacity2: Any
+    grid2: Any
+    combiners: Any  # for each token
+    stays_in_l2: Any  # whether much of GEMM2's output is still there when the combine reads it
+
+
+class _Tiles(NamedTuple):
+    """What a GEMM's grid depends on."""
+
+    name: str
+    tokens: int
+    columns: int  # for each tile of tokens
+    cluster: int
+    most_clusters: int
+
+
+class Grouped(Pipeline):
+    marks: ClassVar = {"sorted": True}
+    overhead = cost.H100.sort_and_combine
+    own_numbers = len(Numbers._fields)
+    estimate = staticmethod(cost.tiled)
+
+    @staticmethod
+    def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
+        if first is None:
+            return {"fused_finalize": False}
+        # Only a GEMM1 that reads FP8 can also write it.
+        tokens = {} if first.attributes["fp8_tokens"] else {"fp8_tokens": False}
+        return {"fused_finalize": bool(request.call.fuse_finalize), **tokens}
+
+    @staticmethod
+    def regime(tokens: int) -> bool:
+        """Whether the sort takes several blocks, and so needs the scatter."""
+        return tokens > SORT_WARPS
+
+    def numbers(self, tokens: int, workspace: Workspace) -> Numbers:
+        request, sizes, sms = self.request, self.request.sizes, self.request.sms
+        slots, (each, chunks) = tokens * request.top_k, chunks_of(tokens)
+        counters = self._fp8_rows * slots * ceil_div(sizes.intermediate, FP8_GROUP)
+        work = max(tokens * sizes.hidden * self._converts, counters)
+        helpers = min(ceil_div(work, self._first_channels), _HELPERS_PER_SM * sms)
+        tables = []
+        for name, tile_tokens, columns, cluster, most in self._tiles:
+            capacity = table_capacity(slots, sizes.local, tile_tokens)
+            if capacity * columns > _MOST_WORK:
+                raise ValueError(f"{name} would have over {_MOST_WORK} tiles; split the batch")
+            tables += capacity, min(ceil_div(capacity * columns, cluster), most) * cluster
+        combiners = min(self._most_combiners, ceil_div(_COMBINERS_PER_SM * sms, tokens))
+        stays = tokens * request.share * sizes.local * sizes.hidden * 2 <= _L2_BYTES
+        start = (tokens, slots, each, chunks, counters, chunks + helpers)
+        return Numbers._make((*start, *tables, combiners, stays))
+
+    def launches(
+        self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
+    ) -> list[list[Any]]:
+        request, call, n = self.request, self.request.call, Numbers(*numbers)
+        self._fp8_rows = bool(self.gemm2.attributes["fp8_tokens"])
+        self._tiles = [self._tiles_of(kernel) for kernel in (self.gemm1, self.gemm2)]
+        sort = self.sort(workspace, n.tokens, n.chunk_tokens, n.chunks) | {
+            "gemm1": (workspace.table1, self._tiles[0].tokens, n.capacity1),
+            "gemm2": (workspace.table2, self._tiles[1].tokens, n.capacity2),
+        }
+        target = "fp8" if self.gemm1.attributes["fp8_tokens"] else request.dtype
+        self._converts = request.source.encoding != target
+        first = self.first_kernel(chooser)
+        self._first_channels, self._most_combiners = _channels_of(first), 0
+        steps = [self.start(first, sort, n.first_grid, self._conversion(workspace, n, target))]
+        if self.regime(tokens):
+            scatter = chooser.kernel(chooser.choose("scatter"))
+            steps.append(self.bind(scatter, SCRATCH, sort, grid=n.chunks))
+        steps.append(self._first_gemm(workspace, n, target))
+        second = self._second_gemm(workspace, n)
+        if call.fuse_finalize:  # the zeros come only now, since the output may be the hidden states
+            return [steps, [second]]
+        if not call.finalize:
+            return [[*steps, second]]
+        combine = chooser.kernel(chooser.choose("combine", dtype=request.dtype))
+        self._most_combiners = ceil_div(request.sizes.hidden, _channels_of(combine))
+        shape = {
+            "top_k": request.top_k,
+            "hidden": request.sizes.hidden,
+            "weighted": not call.scale_input,
+            "expert_rows": workspace.expert_rows,
+            "slot_rows": workspace.slot_rows,
+            "slot_weights": workspace.slot_weights,
+            "discard": n.stays_in_l2,
+        }
+        last = self.bind(combine, SCRATCH, OUT, shape, grid=(n.tokens, n.combiners))
+        return [[*steps, second, last]]
+
+    def _tiles_of(self, kernel: Kernel) -> _Tiles:
+        attributes, side = kernel.attributes, self.request.side(kernel.entry.op)
+        (tokens, rows), cluster = tile_sides(attributes), attributes["cluster_blocks"]
+        most = self.request.sms * attributes["blocks_per_sm"] // cluster
+        return _Tiles(
+            kernel.name, tokens, ceil_div(side.channels << side.gated, rows), cluster, most
+        )
+
+    def _conversion(self, workspace: Workspace, n: Numbers, target: str) -> Sequence[object]:
+        """What the first kernel's spare blocks do: packs/moe/routing/input.cuh."""
+        source, static = self.request.source, self.request.gemm1.input_scale
+        fields: dict[Any, object] = {"counters": workspace.counters, "counter_count": n.counters}
+        if not self._converts:
+            return {...: 0}, fields | {...: 0}
+        return (OWN.x, OWN.x_scale, OWN.x_global_scale, static), fields | {
+            "source": source.encoding,
+            "target": target,
+            "hidden": self.request.sizes.hidden,
+            "swizzled_columns": source.swizzled_columns,
+            "row_bytes": source.row_bytes,
+            "scale_row_stride": source.scale_strides[0],
+            "scale_column_stride": source.scale_strides[1],
+            "converted": workspace.expert_rows,
+            "converted_scales": workspace.token_scales,
+            "input_scale_type": "f32" if static is None else TYPE_NAMES[static.dtype],
+        }
+
+    def _first_gemm(self, workspace: Workspace, n: Numbers, target: str) -> Any:
+        request, source, hidden = self.request, self.request.source, self.request.sizes.hidden
+        problem = _sorted_rows(workspace, workspace.table1, n.capacity1) | {
+            "scale_rows": bool(request.call.scale_input),
+            "stream_weights": True,
+            "token_stride": source.row_bytes,
+            "token_scales": (0, *source.scale_strides),
+            "out_offset": workspace.unquantized if self._fp8_rows else 0,
+            "requantize": (self._fp8_rows, n.slots, workspace.row_scales, workspace.counters),
+        }
+        tokens, scales = OWN.x, OWN.x_scale
+        if self._converts:
+            tokens = scales = SCRATCH
+            problem |= {
+                "token_stride": hidden * (1 if target == "fp8" else 2),
+                "token_offset": workspace.expert_rows,
+                "token_scales": (workspace.token_scales, ceil_div(hidden, FP8_GROUP), 1),
+            }
+        tensors = {"out": SCRATCH, "token_scales": scales}
+        return self.multiply(self.gemm1, tokens, tensors, problem, request.gemm2, n.grid1)
+
+    def _second_gemm(self, workspace: Workspace, n: Numbers) -> Any:
+        request, call, attributes = self.request, self.request.call, self.gemm2.attributes
+        width, (element, size) = (
+            request.gemm2.depth,
+            ("u8", 1) if self._fp8_rows else (request.dtype, 2),
+        )
+        combined = call.finalize and not call.fuse_finalize
+        # An FP16 row could overflow before the combine weighs it, so GEMM2 applies part of that.
+        weighs = call.fuse_finalize or (call.finalize and request.dtype == "f16")
+        problem = _sorted_rows(workspace, workspace.table2, n.capacity2) | {
+            "scale_rows": bool(weighs and not call.scale_input),
+            "stream_weights": n.stays_in_l2,  # or else it slows GEMM2's writes
+            "token_stride": width * size,
+            "token_scales": (workspace.row_scales, 1, n.slots),
+            "out_offset": workspace.expert_rows if combined else 0,
+        }
+        tokens: object = SCRATCH
+        if attributes["family"] == "hopper":
+            rows = View(SCRATCH, element, (n.slots, width), (width, 1))
+            tokens = TensorMap(rows, (attributes["token_step"], SWIZZLE // size), SWIZZLE)
+        tensors: dict[str, object] = {"out": SCRATCH if combined else OUT, "token_scales": SCRATCH}
+        return self.multiply(self.gemm2, tokens, tensors, problem, None, n.grid2)
+
+
+def _sorted_rows(workspace: Workspace, table: Input, capacity: Input) -> dict[str, object]:
+    rows = {"row_slots": workspace.row_slots, "row_weights": workspace.row_weights}
+    return {"table": table, "table_capacity": capacity, **rows}
+
+
+def _channels_of(kernel: Kernel) -> int:
+    """That one block converts or sums."""
+    assert kernel.entry.launch.block
+    return kernel.entry.launch.block[0] * _THREAD_CHANNELS

@@ -1,0 +1,78 @@
+"""A call without its number of tokens, and with stand-ins for its tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cubin_loader import Gpu, Input, gpu_of
+from cubin_loader.moe.arguments import TYPE_NAMES
+from cubin_loader.moe.call import Call, Own
+from cubin_loader.moe.formats.layouts import Projection, projection
+from cubin_loader.moe.formats.states import source_of
+from cubin_loader.moe.routing.launch import rule_of
+
+GEMMS = ("gemm1", "gemm2")
+
+# A plan's inputs are these two, then the call's flat tensors, and then the pipeline's numbers.
+OUT, SCRATCH = Input(0), Input(1)
+_FIRST_TENSOR = 2
+OWN = Own._make(Input(_FIRST_TENSOR + i) for i in range(len(Own._fields)))
+
+_H100_SMS = 132  # for a stand-in GPU
+
+
+class Request:
+    """It holds no memory, so all the layers with the same text and layouts share it."""
+
+    def __init__(self, call: Call, device: int | Gpu) -> None:
+        spec, tensors = call.flat()
+        stand_ins = [None if tensor is None else _stand_in(tensor) for tensor in tensors]
+        self._inputs = {id(t): Input(_FIRST_TENSOR + i) for i, t in enumerate(stand_ins)}
+        self._stand_ins = stand_ins  # which keeps those ids theirs
+        self.first_number = _FIRST_TENSOR + len(tensors)
+        self.call = call = Call.of(spec, stand_ins, None)
+        self.device, self.gpu = device, gpu_of(device)
+        self.sms = self.gpu.multiprocessors or _H100_SMS
+        self.sizes, self.top_k = call.experts.sizes, call.top_k
+        self.dtype = TYPE_NAMES[self.sizes.dtype]
+        self.gemm1, self.gemm2 = (projection(call.experts, name) for name in ("gate_up", "down"))
+        self.source = source_of(call.hidden_states)
+        self.rule = None
+        if call.routing is not None and call.logits is not None:
+            self.rule = rule_of(call.routing, call.logits, call.ids_out)
+        self.share = min(1.0, self.top_k / self.sizes.total)  # of the tokens that choose an expert
+        self._scale_run = min(self.gemm1.scale_run, self.gemm2.scale_run)
+
+    def side(self, op: str) -> Projection:
+        return self.gemm1 if op == "gemm1" else self.gemm2
+
+    def needs(self, op: str) -> dict[str, Any]:
+        """The attributes of the kernels that can read these weights."""
+        return {"dtype": self.dtype, **self.side(op).needs}
+
+    def dimensions(self, tokens: int) -> dict[str, int]:
+        """What a kernel's `requires` and a quirk rule's `when.shape` can name."""
+        return {
+            "tokens": tokens,
+            "top_k": self.top_k,
+            "slots": tokens * self.top_k,
+            "experts": self.sizes.total,
+            "hidden": self.sizes.hidden,
+            "intermediate": self.sizes.intermediate,
+            "scale_run": self._scale_run,
+        }
+
+    def with_inputs(self, value: Any) -> Any:
+        """An argument of a kernel, with an `Input` in the place of each stand-in."""
+        if isinstance(value, Tensor):
+            return self._inputs[id(value)]
+        if isinstance(value, dict):
+            return {key: self.with_inputs(item) for key, item in value.items()}
+        if isinstance(value, tuple) and hasattr(value, "tensor"):  # a TensorMap or a View
+            return value._replace(tensor=self.with_inputs(value.tensor))  # type: ignore[attr-defined]
+        return value
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -1,0 +1,59 @@
+"""Where a call's scratch arrays lie in its one buffer. No size depends on the kernels chosen."""
+
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
+
+from cubin_loader.moe.arguments import ceil_div
+from cubin_loader.moe.experts import Experts, Sizes, format_of
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.routing.launch import MAX_CHUNKS, SORT_WARPS
+
+_SMALLEST_TILE = 8
+_TABLE_ENTRY = 16
+_ALIGNMENT = 256
+
+
+def table_capacity(slots: int, local_experts: int, tile_tokens: int) -> int:
+    """The most token tiles that any routing can give."""
+    started = min(local_experts, slots)
+    return started + (slots - started) // tile_tokens
+
+
+class Workspace(NamedTuple):
+    """Byte offsets, or the inputs that stand for them. GEMM2's input comes first."""
+
+    expert_rows: Any  # until GEMM2 writes them, the converted hidden states
+    slot_weights: Any
+    slot_rows: Any
+    row_slots: Any
+    row_weights: Any
+    counts: Any
+    table1: Any
+    table2: Any
+    token_scales: Any
+    row_scales: Any
+    counters: Any
+    size: Any
+    unquantized: Any  # GEMM1's 16-bit results on their way to FP8, also within `expert_rows`
+
+    @classmethod
+    def of(cls, tokens: int, top_k: int, sizes: Sizes, fp8: bool) -> Self:
+        (_, local, _, hidden, intermediate), slots = sizes, tokens * top_k
+        table = table_capacity(slots, local, _SMALLEST_TILE) * _TABLE_ENTRY
+        converted = ceil_div(tokens * hidden, _ALIGNMENT) * _ALIGNMENT
+        lengths = (
+            slots * intermediate * 2,
+            max(slots * hidden * 2, fp8 * (converted + slots * intermediate * 2)),
+            *[slots * 4] * 4,
+            min(ceil_div(tokens, SORT_WARPS), MAX_CHUNKS) * local * 4,
+            table,
+            table,
+            fp8 * tokens * ceil_div(hidden, FP8_GROUP) * 4,
+            *[fp8 * slots * ceil_div(intermediate, FP8_GROUP) * 4] * 2,
+        )
+        offsets = list(accumulate([length + -length % _ALIGNMENT for length in lengths]))
+        return cls._make([*offsets, offsets[0] + converted])
+
+
+def workspace_of(tokens: int, top_k: int, experts: Experts) -> Workspace:
+    return Workspace.of(tokens, top_k, experts.sizes, format_of(experts.gate_up).fp8_tokens)

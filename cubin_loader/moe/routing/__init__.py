@@ -1,0 +1,1 @@
+"""The routing rule, and the launches that apply it."""

@@ -1,0 +1,1 @@
+"""The reference, random layers, and the check for `qualify`."""
