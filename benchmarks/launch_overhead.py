@@ -1,4 +1,4 @@
-"""Host time of one launch with three tensors and an integer, and of one eager MoE layer.
+"""Host time of one launch with three tensors and an integer.
 
 Needs a GPU, a C compiler, cuda.core, CuPy and Triton.
 """
@@ -20,8 +20,6 @@ from cuda import core
 from cuda.bindings import driver
 
 import cubin_loader
-from cubin_loader import moe
-from cubin_loader.moe.testing.samples import random_experts
 
 N = 256
 CALLS = 100  # few enough that the stream's queue never fills
@@ -110,18 +108,6 @@ def ways(folder: Path, stream: torch.cuda.Stream) -> dict[str, Callable[[], None
         for _ in range(CALLS):
             torch.add(a, b)
 
-    experts, routing = random_experts(8, 128, 64), moe.Routing.renormalize(2)
-
-    def layer(tokens: int) -> Callable[[], None]:
-        x = torch.randn(tokens, 128, device="cuda", dtype=torch.bfloat16)
-        logits = torch.randn(tokens, 8, device="cuda")
-
-        def run() -> None:
-            for _ in range(CALLS):
-                moe.fused_moe(x, logits, experts, routing)
-
-        return run
-
     return {
         "bare C loop": bare,
         "cubin-loader, checked": ours,
@@ -132,8 +118,6 @@ def ways(folder: Path, stream: torch.cuda.Stream) -> dict[str, Callable[[], None
         "torch.add(out=)": torch_add_out,
         "torch.add": torch_add,
         "Triton": with_triton,
-        "fused_moe, 1 token": layer(1),
-        "fused_moe, 64 tokens": layer(64),
     }
 
 
