@@ -28,7 +28,10 @@ def write_atomically(
             partial.write_bytes(data)
             if mode is not None:
                 set_mode(partial, mode)
-            (os.replace if replace else _create)(partial, path)
+            try:
+                (os.replace if replace else _create)(partial, path)
+            except FileNotFoundError as error:  # some network mounts say so of every rename
+                raise OSError(error.errno, f"renaming into place gave: {error.strerror}") from None
     finally:
         with suppress(OSError):
             partial.unlink()

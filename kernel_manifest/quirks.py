@@ -11,6 +11,7 @@ from kernel_manifest.targets import Gpu, parse_capability, parse_cuda_version
 ENTRY_KEYS = ("name", "op", "target", "cluster")
 
 Value = Attribute | tuple[Attribute, ...]
+Exact = tuple[Value, type]  # a dictionary key under which true is not 1
 
 
 def value_of(kernel: KernelEntry, key: str) -> Value | None:
@@ -45,7 +46,8 @@ class KernelIndex:
 
     def __init__(self, kernels: Sequence[KernelEntry]) -> None:
         self._kernels = kernels
-        self._by_key: dict[str, dict[tuple[Value, bool], set[str]]] = {}
+        self._by_key: dict[str, dict[Exact, list[str]]] = {}
+        self._having: dict[tuple[str, tuple[Exact, ...]], set[str]] = {}
 
     def named_by(self, rule: QuirkRule) -> set[str]:
         """The names of the kernels that the rule is about."""
@@ -56,8 +58,11 @@ class KernelIndex:
         return self._by_quirk.get(quirk, set())
 
     def having(self, key: str, wanted: Value) -> set[str]:
-        groups = self._groups(key)
-        return set[str]().union(*(groups.get(_exact(v), ()) for v in _options(key, wanted)))
+        options = tuple((value, type(value)) for value in _options(key, wanted))
+        if (key, options) not in self._having:
+            groups = self._groups(key)
+            self._having[key, options] = set[str]().union(*(groups.get(o, ()) for o in options))
+        return self._having[key, options]
 
     def values(self, key: str) -> list[Value]:
         return [value for value, _ in self._groups(key)]
@@ -70,19 +75,14 @@ class KernelIndex:
                 groups[quirk].add(kernel.name)
         return groups
 
-    def _groups(self, key: str) -> dict[tuple[Value, bool], set[str]]:
+    def _groups(self, key: str) -> dict[Exact, list[str]]:
         if key not in self._by_key:
-            groups = defaultdict(set)
+            groups: dict[Exact, list[str]] = defaultdict(list)
             for kernel in self._kernels:
                 if (value := value_of(kernel, key)) is not None:
-                    groups[_exact(value)].add(kernel.name)
+                    groups[value, type(value)].append(kernel.name)
             self._by_key[key] = groups
         return self._by_key[key]
-
-
-def _exact(value: Value) -> tuple[Value, bool]:
-    """A dictionary key under which true is not 1."""
-    return value, isinstance(value, bool)
 
 
 def model_of(name: str) -> str:

@@ -12,7 +12,9 @@ from cubin_loader.settings import resolve
 
 @pytest.mark.parametrize("gpu", ["9.0", "90", "sm_90", "SM_90a", " 9.0 "])
 def test_explain_with_a_stand_in(run, gpu):
-    result = run("explain", "example", "--op", "saxpy", "--gpu", gpu, "dtype=f32", "n=6", "--json")
+    result = run(
+        "explain", "example-1.0", "--op", "saxpy", "--gpu", gpu, "dtype=f32", "n=6", "--json"
+    )
     found = json.loads(result.out)
     reasons = {each["name"]: each["reason"] for each in found["candidates"]}
     assert (result.code, found["chosen"]) == (0, "saxpy_f32_1_sm90")
@@ -20,8 +22,8 @@ def test_explain_with_a_stand_in(run, gpu):
 
 
 def test_list_says_what_has_run_on_hardware(run):
-    assert [pack["name"] for pack in json.loads(run("list", "--json").out)] == ["example", "moe"]
-    targets = json.loads(run("list", "moe", "--json").out)["targets"]
+    assert {pack["name"] for pack in json.loads(run("list", "--json").out)} == {"example", "moe"}
+    targets = json.loads(run("list", "moe-0.1.0", "--json").out)["targets"]
     assert "H100" in targets["sm_90a"] and "only built" in targets["sm_120f"]
 
 
@@ -42,7 +44,7 @@ def test_the_doctor_names_quirks_and_what_is_missing(run, tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("list nothing", "there are: example-1.0, moe-"),
+        ("list nothing", "there are: example-1.0, "),
         ("list ./nothing.json", "no such file"),
         ("list example --gpu H100", "9.0"),
         ("explain example --op nothing --gpu 9.0", "it has: add, saxpy"),

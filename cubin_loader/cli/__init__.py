@@ -3,6 +3,8 @@
 import errno
 import io
 import sys
+from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
 from typing import Annotated
 
@@ -47,8 +49,8 @@ app.command()(doctor.doctor)
 app.command()(fetching.fetch)
 app.command()(fetching.lock)
 app.command()(fetching.verify)
-for _command in (authoring.build, authoring.validate, authoring.qualify):
-    app.command()(_command)
+for _each in (authoring.build, authoring.validate, authoring.qualify):
+    app.command()(_each)
 app.command()(releasing.publish)
 app.command()(releasing.revoke)
 app.command()(authoring.schema)
@@ -65,11 +67,17 @@ _cache.command()(fetching.prune)
 app.add_typer(_cache, name="cache", no_args_is_help=False)
 
 
+@cache
+def _command() -> Callable[..., object]:
+    """Building it takes longer than most commands, for a program that runs several."""
+    return typer.main.get_command(app)
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a manifest's text may not suit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="cubin-loader")
+        _command()(arguments, prog_name="cubin-loader")
     except CubinLoaderError as error:
         _fail(str(error))
     except OSError as error:

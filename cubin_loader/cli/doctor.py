@@ -103,7 +103,7 @@ def _cache(settings: Settings) -> tuple[dict[str, Any], str]:
 
 def _superseded(listed: list[installed.Listed], settings: Settings) -> set[str]:
     """Versions older than the lock file's, which it is meant to refuse."""
-    pins = lockfile.read_pins(settings.lock) if settings.lock else {}
+    pins = lockfile.read_pins(settings.lock)
     return {
         pack.label
         for pack in listed

@@ -10,7 +10,7 @@ from cubin_loader.errors import FetchError
 from cubin_loader.settings import Settings
 from cubin_loader.store import references, revocations, sidecars
 from cubin_loader.store.cubins import Cubins
-from cubin_loader.store.manifests import Opened, open_manifest
+from cubin_loader.store.manifests import Opened, open_bundled
 from cubin_loader.store.parallel import Progress, for_each_cubin
 from cubin_loader.store.sources.archive import BUNDLE_INDEX, Archive, BundleIndex
 from kernel_manifest import documents
@@ -64,7 +64,7 @@ def import_bundle(
     index = archive.index()
     archive.check_names()
     settings = replace(settings, sources=(), offline=False)
-    opened = open_manifest(f"{archive}#sha256={index.sha256}", settings)
+    opened = open_bundled(archive, index.sha256, settings)
     known = {kernel.sha256: kernel for kernel in opened.manifest.kernels}
     if strangers := set(index.cubins) - known.keys():
         raise FetchError(f"{path} lists a cubin that its manifest lacks, {min(strangers)}")

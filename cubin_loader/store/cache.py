@@ -44,7 +44,7 @@ class Cache:
         return os.access(f"{self._root}/{kind}/{key}{_suffix(kind)}", os.R_OK)
 
     def can_enter(self) -> bool:
-        return os.access(self.folder, os.X_OK)
+        return os.access(self._root, os.X_OK)
 
     def load(self, kind: Kind, key: str, *, touch: bool = False) -> bytes | None:
         """A file's bytes, or None if there is no such file. Raises if that cannot be told."""

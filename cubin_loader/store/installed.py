@@ -57,12 +57,12 @@ class Hidden(NamedTuple):
 
 
 def hidden(settings: Settings) -> list[Hidden]:
-    """Each pack that loses its NAME-VERSION, or else its bare name, to another."""
+    """Each pack that loses its NAME-VERSION, or else its bare name, to one in another place."""
     ranks, found = [list(packs) for packs in _ranks(settings)], []
     for pack in _once(ranks):
         for asked, version in ((pack.label, pack.version), (pack.name, None)):
             winner = _find(pack.name, version, ranks)
-            if winner and _identity(winner) != _identity(pack):
+            if winner and str(winner.source) != str(pack.source):
                 found.append(Hidden(asked, winner, pack))
                 break
     return found
@@ -77,11 +77,7 @@ def _find(name: str, version: str | None, ranks: Iterable[Iterable[Listed]]) -> 
 
 
 def _once(ranks: Iterable[Iterable[Listed]]) -> list[Listed]:
-    return list({_identity(pack): pack for pack in chain.from_iterable(ranks)}.values())
-
-
-def _identity(pack: Listed) -> tuple[str, str]:
-    return pack.label, str(pack.source)
+    return list({(p.label, str(p.source)): p for p in chain.from_iterable(ranks)}.values())
 
 
 def _ranks(settings: Settings) -> Iterator[Iterator[Listed]]:

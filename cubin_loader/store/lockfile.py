@@ -22,7 +22,9 @@ class LockFile(Record, frozen=True):
     packs: dict[PackName, Pin]
 
 
-def read_pins(path: Path) -> dict[str, Pin]:
+def read_pins(path: Path | None) -> dict[str, Pin]:
+    if path is None:
+        return {}
     return documents.decode_json(documents.read_file(path, "lock file"), LockFile, str(path)).packs
 
 

@@ -61,8 +61,18 @@ class Opened:
 
 def open_manifest(location: str, settings: Settings, *, refresh: bool = False) -> Opened:
     """A remote manifest is read from the cache if it is there, unless `refresh` is set."""
-    pins = lockfile.read_pins(settings.lock) if settings.lock else {}
-    request = _request(location, pins, settings)
+    pins = lockfile.read_pins(settings.lock)
+    return _open(_request(location, pins, settings), pins, settings, refresh)
+
+
+def open_bundled(archive: Archive, sha256: str, settings: Settings) -> Opened:
+    pins = lockfile.read_pins(settings.lock)
+    return _open(Request([archive], _only_pack_in(archive)[1], sha256), pins, settings, False)
+
+
+def _open(
+    request: Request, pins: dict[str, lockfile.Pin], settings: Settings, refresh: bool
+) -> Opened:
     reader = _Reader(request, settings)
     opened = reader.remote(refresh) if request.places[0].remote else reader.fetch()
     pin = pins.get(opened.manifest.name)

@@ -36,6 +36,14 @@ class Revocations(Record, frozen=True):
     ed25519: tuple[Line, ...] = ()
 
 
+class _Cached(Record, frozen=True):
+    """With its hash, so that damage shows without the publisher's key."""
+
+    schema_version: Literal[1]
+    sha256: Sha256
+    file: bytes
+
+
 def parse(data: bytes, origin: str = "the file of revocations") -> Revocations:
     file = documents.decode_json(data, Revocations, origin)
     paths = (f"$.quirks[{index}]" for index in range(len(file.quirks)))
@@ -67,20 +75,26 @@ def in_force(opened: Opened, settings: Settings) -> tuple[QuirkRule, ...]:
 
 
 def cached(opened: Opened, cache: Cache) -> bytes | None:
-    data = cache.load("revocations", layout.digest(opened.data))
-    if data is not None and not is_sound(data, layout.digest(opened.data)):
-        warn_once(
-            f"the revocations of {opened.manifest.label} are corrupt in the cache, and not in "
-            "force; run `cubin-loader verify --repair`"
-        )
+    key = layout.digest(opened.data)
+    stored = cache.load("revocations", key)
+    if stored is None:
         return None
-    return data
+    if data := unwrap(stored, key):
+        return data
+    warn_once(
+        f"the revocations of {opened.manifest.label} are corrupt in the cache, and not in force; "
+        "run `cubin-loader verify --repair`"
+    )
+    return None
 
 
-def is_sound(data: bytes, manifest: str) -> bool:
+def unwrap(stored: bytes, manifest: str) -> bytes | None:
+    """The publisher's file in one of the cache's, if that is sound."""
     with suppress(ManifestError):
-        return parse(data).manifest == manifest
-    return False
+        kept = documents.decode_generated(stored, _Cached, "")
+        if kept.sha256 == layout.digest(kept.file) and parse(kept.file).manifest == manifest:
+            return kept.file
+    return None
 
 
 def newest(copies: Iterable[bytes | None], opened: Opened, settings: Settings) -> bytes | None:
@@ -113,7 +127,8 @@ def keep(data: bytes | None, opened: Opened, settings: Settings) -> None:
     if data:
         with cache.updating():
             if newest([before := cached(opened, cache), data], opened, settings) != before:
-                cache.write("revocations", layout.digest(opened.data), data)
+                stored = documents.encode(_Cached(1, layout.digest(data), data))
+                cache.write("revocations", layout.digest(opened.data), stored)
 
 
 def amend(

@@ -3,6 +3,7 @@
 A pack may lack each of them, so only a definite "not there" is taken to mean that it does.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from cubin_loader.store.cache import Cache
 from cubin_loader.store.download import Deadline, UnservedError, download
 from cubin_loader.store.manifests import Opened, is_cached, not_a_page
 from cubin_loader.store.sources import configured_sources
+from cubin_loader.store.sources.archive import Archive
 from cubin_loader.store.sources.base import DeniedError, MissingError, Source, distinct
 from cubin_loader.store.sources.imported import Imported
 from cubin_loader.store.sources.wheels import Installed
@@ -67,6 +69,8 @@ def gather(opened: Opened, settings: Settings, *, allow_unsigned: bool = False) 
             raise FetchError(cache.unreadable(error)) from None
         kept, kept_revocations = Sidecars(None, None, None), None
     remedy = "Mend that, or go on without the file with --allow-unsigned"
+    if isinstance(opened.home, Archive):
+        remedy = "Copy or export the bundle again"
     signed = _signatures(opened, settings)
     signature = signing.merge([*signed.copies, opened.signature, kept.signature])
     if not (signed.copies or (settings.offline and kept.signature is not None)):
@@ -156,7 +160,7 @@ def _ask(
 
     answers = _Answers(file)
     for place in places:
-        seconds = min(settings.timeout, _SECOND_OPINION_SECONDS if answers.settled else 1e9)
+        seconds = min(settings.timeout, _SECOND_OPINION_SECONDS if answers.settled else math.inf)
         try:
             answers.copies.append(
                 download(

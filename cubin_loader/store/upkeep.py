@@ -81,12 +81,9 @@ def _fault(cache: Cache, kind: Kind, key: str) -> str | None:
         if kind in HASHED:
             cache.read(kind, key, touch=False)
         elif (data := cache.load(kind, key)) is not None:
-            is_reference = kind == "references"
-            if not (
-                references.read_slot(cache, key)
-                if is_reference
-                else revocations.is_sound(data, key)
-            ):
+            if kind == "references" and not references.read_slot(cache, key):
+                return CORRUPT
+            if kind == "revocations" and not revocations.unwrap(data, key):
                 return CORRUPT
     except CorruptError:
         return CORRUPT
@@ -127,7 +124,7 @@ def repair(damaged: Collection[Damage], settings: Settings) -> Repair:
             if not (fault := _fault(cache, kind, key)):
                 continue
             if fault != CORRUPT:
-                causes.append(f"{fault}; mend its rights, or remove it")
+                causes.insert(0, f"{fault}; mend its rights, or remove it")
             if causes := causes or (closed if kind != "references" else []):
                 outcome.left[path] = causes[0]
             else:

@@ -1,15 +1,19 @@
 import json
+import os
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
+import tty
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.packs import get
+from support.packs import get, write_toy
 
 from cubin_loader import CubinLoaderError, FetchError, Gpu, open_pack
 from cubin_loader.settings import resolve
@@ -49,6 +53,60 @@ def test_an_import_opens_by_name_and_by_url(toy, bundle, run, serve):
     bundle.unlink()
     for location in ("toy", "toy-1.0", toy.url(serve(toy.folder))):
         assert get(open_pack(location, offline=True), "k1") == toy.cubins["k1"]
+
+
+def test_other_bytes_under_an_imported_version_need_a_flag(toy, bundle, run, tmp_path, cache):
+    other = write_toy(tmp_path / "other", seed=1)
+    run("bundle", "export", other.path, "--all", "-o", tmp_path / "other.bundle")
+    shutil.rmtree(cache)
+    assert run("bundle", "import", bundle).code == run("bundle", "import", bundle).code == 0
+    refused = run("bundle", "import", tmp_path / "other.bundle")
+    assert (refused.code, "--replace" in refused.err) == (1, True)
+    assert get(open_pack("toy")) == toy.cubins["k0"] and not other.cached(cache).exists()
+    assert run("bundle", "import", tmp_path / "other.bundle", "--replace").code == 0
+    assert get(open_pack("toy")) == other.cubins["k0"]
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_an_export_goes_through_a_link(toy, bundle, run, tmp_path, exists):
+    link, real = tmp_path / "link", tmp_path / "real"
+    link.symlink_to("real")
+    if exists:
+        real.touch(0o600)
+    assert run("bundle", "export", toy.path, "--gpu", "9.0", "-o", link).code == 0
+    assert link.is_symlink() and real.read_bytes() == bundle.read_bytes()
+    assert not exists or stat.S_IMODE(real.stat().st_mode) == 0o600
+
+
+def test_an_export_goes_through_a_pipe_or_a_device(toy, bundle, run, tmp_path):
+    export = ("bundle", "export", toy.path, "--gpu", "9.0", "-o")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor(1) as pool:
+        received = pool.submit(pipe.read_bytes)
+        assert run(*export, pipe).code == 0
+        assert received.result() == bundle.read_bytes() and pipe.is_fifo()
+    with tempfile.TemporaryFile() as nameless:
+        assert run(*export, f"/dev/fd/{nameless.fileno()}").code == 0
+        assert nameless.read() == bundle.read_bytes()
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)
+    with os.fdopen(ours, "rb") as terminal, os.fdopen(theirs, "wb"), ThreadPoolExecutor(1) as pool:
+        received = pool.submit(terminal.read, bundle.stat().st_size)
+        assert run(*export, device := Path(os.ttyname(theirs))).code == 0
+        assert received.result() == bundle.read_bytes() and device.is_char_device()
+
+
+def test_an_export_to_standard_output_is_the_bundle_alone(toy, bundle):
+    export = ("bundle", "export", toy.path, "--gpu", "9.0", "-o", "/dev/fd/1")
+    sent = subprocess.check_output([sys.executable, "-m", "cubin_loader", *export])
+    assert sent == bundle.read_bytes()
+
+
+def test_a_damaged_name_cannot_hide_a_signature(site, run, tmp_path):
+    run("bundle", "export", site.path, "--all", "-o", path := tmp_path / "b")
+    before, _, after = path.read_bytes().rpartition(b".json.sig")
+    path.write_bytes(before + b".json.sug" + after)
+    assert "damaged" in run("bundle", "import", path).err
 
 
 def test_it_serves_as_a_source_unopened(toy, bundle):

@@ -59,16 +59,17 @@ def test_32_processes_make_one_request_for_each_file(tmp_path, serve):
 def test_100_kills_never_leave_a_bad_file(tmp_path, serve, cache):
     toy = write_toy(tmp_path / "source", ["sm_90"] * 2, size=1 << 20)
     pack, draw = open_pack(toy.path, sources=serve(toy.folder).url), random.Random(0)
-    write_bytes = Path.write_bytes
+    write_bytes, begun = Path.write_bytes, []
 
     def write_slowly(path, data):
         write_bytes(path, data[: len(data) // 2])
+        if not begun:
+            begun.append(os.write(writer, b"."))
         time.sleep(0.01)
         write_bytes(path, data)
 
     def fetch_forever():
         Path.write_bytes = write_slowly
-        os.write(writer, b".")
         while True:
             for name in toy.cubins:
                 toy.cached(cache, name).unlink(missing_ok=True)
@@ -78,7 +79,7 @@ def test_100_kills_never_leave_a_bad_file(tmp_path, serve, cache):
     for _ in range(100):
         process = start(fetch_forever)
         os.read(reader, 1)
-        time.sleep(draw.uniform(0, 0.06))
+        time.sleep(draw.uniform(0, 0.04))
         process.kill()
         assert exit_code(process) == -9
         torn += bool(list(cache.rglob("*.part")))
@@ -88,10 +89,10 @@ def test_100_kills_never_leave_a_bad_file(tmp_path, serve, cache):
     assert torn
 
 
-@pytest.mark.parametrize("locks_work", [True, False])
-def test_threads(toy, serve, cache, monkeypatch, locks_work):
-    if not locks_work:
-        monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOLCK))
+@pytest.mark.parametrize("fault", [None, errno.ENOLCK, errno.ENOSYS])
+def test_threads(toy, serve, cache, monkeypatch, fault):
+    if not (locks_work := fault is None):
+        monkeypatch.setattr(fcntl, "flock", refuse(fault))
     mirror = serve(toy.folder, always=server.slow(0.1))
     pack = open_pack(toy.path, sources=mirror.url)
     with ThreadPoolExecutor(16) as pool:
@@ -103,6 +104,40 @@ def test_threads(toy, serve, cache, monkeypatch, locks_work):
 def test_a_stuck_lock_holder_cannot_outlast_the_deadline(toy, cache):
     with Cache(cache).lock(digest(toy.cubins["k0"]), 1):
         assert get(open_pack(toy.path, timeout=0.2)) == toy.cubins["k0"]
+
+
+def test_the_first_release_and_this_one_share_their_locks(toy, serve, cache):
+    """That release takes a plain flock on `locks/XXX.lock`, which must never be deleted."""
+    sha256 = digest(toy.cubins["k0"])
+    with Cache(cache).lock(sha256, 1):
+        theirs = (cache / f"v1/locks/{sha256[:3]}.lock").open()
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    mirror = serve(toy.folder)
+    pack = open_pack(toy.path, sources=mirror.url)
+    with theirs, ThreadPoolExecutor(1) as pool:
+        assert os.fstat(theirs.fileno()).st_nlink == 1
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        ours = pool.submit(get, pack)
+        time.sleep(0.1)
+        Cache(cache).write("cubins", sha256, toy.cubins["k0"])
+        fcntl.flock(theirs, fcntl.LOCK_UN)
+        assert ours.result() == toy.cubins["k0"] and not mirror.log
+
+
+def test_a_rival_that_removes_our_partial_file_loses_us_nothing(toy, cache, run, monkeypatch):
+    """The first release clears orphans before it writes, and so does where locks fail."""
+    replace, robbed = os.replace, set()
+
+    def rob_once(partial, path):
+        if path not in robbed:
+            robbed.add(path)
+            partial.unlink()
+        replace(partial, path)
+
+    monkeypatch.setattr(os, "replace", rob_once)
+    assert run("fetch", toy.path, "--all").code == 0
+    assert all(toy.cached(cache, name).read_bytes() == data for name, data in toy.cubins.items())
 
 
 def test_a_fork_during_a_download(toy, serve):
@@ -152,6 +187,23 @@ def test_verify_finds_and_repairs(toy, serve, cache, run):
     assert (found.code, set(json.loads(found.out)["corrupt"])) == (1, set(map(str, damaged)))
     assert run("verify", "--repair").code == run("verify").code == 0
     assert toy.cached(cache).read_bytes() == toy.cubins["k0"]
+
+
+def test_a_repair_that_cannot_tell_whose_a_file_is_keeps_it(toy, serve, cache, run):
+    mirror = serve(toy.folder)
+    run("fetch", toy.url(mirror), "--all")
+    for path in (toy.cached(cache), *cache.glob("v1/manifests/*")):
+        path.write_bytes(b"")
+    mirror.always, mirror.faulty = server.status(503), ""
+    result = run("verify", "--repair")
+    assert (result.code, "HTTP 503" in result.out, toy.cached(cache).exists()) == (1, True, True)
+
+
+def test_a_repair_says_what_it_could_only_remove(toy, cache, run):
+    run("fetch", toy.path, "--all")
+    toy.cached(cache).write_bytes(b"")
+    result = run("verify", "--repair")
+    assert result.code == 0 and f"removed: {toy.cached(cache)}" in result.out
 
 
 def test_pruning_takes_the_oldest_and_only_its_own(toy, cache, run):

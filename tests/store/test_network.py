@@ -5,8 +5,14 @@ import email.utils
 import ipaddress
 import logging
 import lzma
+import os
+import re
+import signal
 import socket
+import subprocess
+import sys
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace as Namespace
 
 import pytest
@@ -15,7 +21,8 @@ from support.packs import get, write_toy
 
 from cubin_loader import FetchError, Gpu, SettingsError, open_pack
 from cubin_loader.store import download
-from kernel_manifest.source_layout import compress
+from cubin_loader.store.cache import Cache
+from kernel_manifest.source_layout import compress, digest
 
 LOGIN_PAGE = server.content(b"\n<!DOCTYPE html><title>Sign in</title>" + b" " * 100_000)
 WRONG_BYTES = server.content(compress(bytes(3000)))
@@ -91,6 +98,23 @@ def test_retry_after_is_obeyed(toy, serve, as_date):
     mirror = serve(toy.folder, once=[server.status(429, Retry_After=when)])
     get(through(toy, mirror))
     assert mirror.log[1][3] - mirror.log[0][3] >= 1
+
+
+@pytest.mark.parametrize("zone", ["UTC", "EAST-9", "WEST+8"])
+@pytest.mark.parametrize(
+    "form", ["%a, %d %b %Y %H:%M:%S GMT", "%A, %d-%b-%y %H:%M:%S GMT", "%a %b %e %H:%M:%S %Y"]
+)
+def test_each_form_of_a_date_means_utc(toy, serve, monkeypatch, zone, form):
+    when = time.strftime(form, time.gmtime(time.time() + 1000))
+    mirror = serve(toy.folder, always=server.status(429, Retry_After=when))
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", zone)
+            time.tzset()
+            message = failure(through(toy, mirror))
+    finally:
+        time.tzset()
+    assert 900 < int(re.search(r"retry after (\d+) s", message)[1]) <= 1000
 
 
 @pytest.mark.parametrize("when", ["3600", "9" * 400, "Fri, 31 Dec 9999 23:59:59 GMT"])
@@ -213,6 +237,41 @@ def test_a_credential_goes_to_its_own_host_alone(toy, serve, login):
     get(through(toy, f"http://{login}{first.host}", third, tokens=tokens))
     sent = ["Authorization" in mirror.log[0][1] for mirror in (first, second, third)]
     assert sent == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("login", "token", "sent"),
+    [("", "abc", "Bearer abc"), ("me:pw@", "", "Basic bWU6cHc="), ("", "", "Basic bjpw")],
+)
+def test_netrc_serves_only_where_no_credential_is_given(
+    toy, serve, tmp_path, monkeypatch, login, token, sent
+):
+    (netrc := tmp_path / "netrc").write_text("machine 127.0.0.1 login n password p\n")
+    monkeypatch.setenv("NETRC", str(netrc))
+    mirror = serve(toy.folder, once=[server.status(302, Location=f"/{toy.blob()}")])
+    get(through(toy, f"http://{login}{mirror.host}", tokens={mirror.url: token} if token else {}))
+    assert [headers["Authorization"] for _, headers, *_ in mirror.log] == [sent, sent]
+
+
+@pytest.mark.parametrize("waits_for", ["the server", "a lock"])
+def test_ctrl_c_does_not_wait_for_the_timeout(toy, serve, cache, waits_for):
+    mirror = serve(toy.folder, always=server.stall)
+    command = [sys.executable, "-m", "cubin_loader", "fetch", toy.url(mirror), "--all"]
+    with ExitStack() as stack:
+        if waits_for == "a lock":
+            stack.enter_context(Cache(cache).lock(digest(toy.cubins["k0"]), 1))
+        process = subprocess.Popen(
+            command,
+            env=os.environ | {"CUBIN_LOADER_TIMEOUT": "3600"},
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        stack.callback(process.kill)
+        while not mirror.blob_gets and process.poll() is None:
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and b"Traceback" not in said
 
 
 @pytest.mark.parametrize("fault", [server.status(401), server.hang_up, WRONG_BYTES, None])

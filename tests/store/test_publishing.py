@@ -1,23 +1,24 @@
-"""Publishing to folders, wheels and real servers."""
+"""Publishing to folders, wheels and a real web server."""
 
 import json
-import os
-import shutil
-import socket
 import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from packaging.metadata import Metadata
+from packaging.utils import canonicalize_name, parse_wheel_filename
 from support.server import free_port
 
 from cubin_loader import FetchError, Gpu, open_pack
+from cubin_loader.cli.releasing import open_as_author
+from cubin_loader.store import publishing
 from cubin_loader.store.sources import Folder
 from kernel_manifest.source_layout import blob_file
 
 H100 = Gpu("9.0")
-NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
 NGINX_SETTINGS = """
 daemon off; master_process off; pid pid; events {}
 http {
@@ -30,22 +31,6 @@ http {
   }
 }
 """
-
-
-@contextmanager
-def running(command, port):
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with (
-                    suppress(ConnectionRefusedError),
-                    socket.create_connection(("127.0.0.1", port)),
-                ):
-                    break
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.kill()
 
 
 def rename_pack(manifest, **changes):
@@ -91,31 +76,77 @@ def test_a_wheel_is_found_by_name(example_copy, run, tmp_path, monkeypatch):
     assert len(open_pack("my-pack").preload(device=H100)) == 5
 
 
-@pytest.mark.skipif(not NGINX, reason="needs nginx")
-def test_nginx(example_copy, run, tmp_path):
+def test_every_pack_name_gives_a_valid_wheel_of_its_own(small, run, tmp_path):
+    projects = set()
+    for name in (names := ["a", "a_", "a__", "a_b", "a__b", "a_-b"]):
+        rename_pack(small, name=name)
+        wheel = Path(run("publish", small, "--wheel", tmp_path).out.strip())
+        project, *_ = parse_wheel_filename(wheel.name)
+        assert canonicalize_name(metadata_of(wheel).name, validate=True) == project
+        projects.add(project)
+    assert len(projects) == len(names) and {"cubin-pack-a", "cubin-pack-a-b"} < projects
+
+
+def metadata_of(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        [name] = [name for name in archive.namelist() if name.endswith("/METADATA")]
+        return Metadata.from_email(archive.read(name), validate=True)
+
+
+def test_a_wheel_carries_its_licence(small, run, tmp_path):
+    texts = {"LICENSE": "© Zoë\n", "NOTICE.txt": "Notice\n"}
+    rename_pack(small, schema_version=2, license="MIT OR Apache-2.0", license_files=texts)
+    wheel = run("publish", small, "--wheel", tmp_path).out.strip()
+    metadata = metadata_of(wheel)
+    assert (metadata.license_expression, metadata.license_files) == ("MIT OR Apache-2.0", [*texts])
+    info = zipfile.Path(wheel, "cubin_pack_small-1.0.dist-info/")
+    for name, text in texts.items():
+        assert (info / "licenses" / name).read_text("utf-8") == text
+        assert f"/licenses/{name},sha256=" in (info / "RECORD").read_text()
+
+
+def test_a_wheel_never_changes(small, run, tmp_path):
+    command = ("publish", small, "--wheel", tmp_path)
+    wheel = Path(run(*command).out.strip())
+    before = wheel.read_bytes()
+    assert run(*command).code == 0
+    rename_pack(small, description="Changed")
+    assert "Raise the version" in run(*command).err and wheel.read_bytes() == before
+
+
+def test_a_folder(round_trip, tmp_path):
+    round_trip(tmp_path / "site")
+
+
+def test_signers_who_publish_at_once_all_keep_their_signatures(small, keys, tmp_path):
+    signers, (opened, settings) = [keys(f"k{n}") for n in range(6)], open_as_author(str(small))
+    releases = [publishing.prepare(opened, [key.private], settings) for key in signers]
+    with ThreadPoolExecutor(len(signers)) as pool:
+        list(pool.map(lambda r: publishing.publish(r, Folder(tmp_path / "s"), settings), releases))
+    for key in signers:
+        assert open_pack(tmp_path / "s", trust="signed", keys=key.public).manifest.name == "small"
+
+
+@pytest.mark.parametrize("size", [1, 2000])
+def test_a_wrong_size_is_called_that(small, run, size):
+    manifest = json.loads(small.read_text())
+    kernel = manifest["kernels"][0]
+    if size == 1:  # so that even the compressed file is over what that size allows
+        blob = small.parent / blob_file(kernel["sha256"])
+        blob.write_bytes(blob.read_bytes() + bytes(8192))
+    rename_pack(small, kernels=[kernel | {"size": size}])
+    assert f"`size` in the manifest is {size} bytes" in run("fetch", small, "--all").err
+    [problem] = json.loads(run("validate", small, "--json").out)["problems"]
+    assert problem["path"] == "$.kernels[0].size"
+
+
+@pytest.mark.heavy
+def test_nginx(example_copy, run, tmp_path, launch):
     pinned = run("publish", example_copy, "--to", tmp_path / "site").out.strip().split("/")[-1]
     port, settings = free_port(), tmp_path / "nginx.conf"
     settings.write_text(NGINX_SETTINGS.replace("PORT", str(port)))
-    with running([NGINX, "-p", tmp_path, "-c", settings, "-e", "stderr"], port) as url:
-        with pytest.raises(FetchError, match="HTTP 401"):
-            open_pack(f"{url}/{pinned}")
-        assert len(open_pack(f"{url}/{pinned}", tokens={url: "letmein"}).preload(device=H100)) == 5
+    url = "http://" + launch("nginx", ["-p", tmp_path, "-c", settings, "-e", "stderr"], port)
+    with pytest.raises(FetchError, match="HTTP 401"):
+        open_pack(f"{url}/{pinned}")
+    assert len(open_pack(f"{url}/{pinned}", tokens={url: "letmein"}).preload(device=H100)) == 5
     assert len(open_pack(f"{url}/{pinned}").preload(device=H100)) == 5
-
-
-@pytest.mark.skipif(not shutil.which("moto_server"), reason="needs moto's S3 server")
-def test_s3(example_copy, run, monkeypatch):
-    s3fs, port = pytest.importorskip("s3fs"), free_port()
-    with running(["moto_server", "-H", "127.0.0.1", "-p", str(port)], port) as url:
-        for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
-            monkeypatch.setenv(f"AWS_{name}", "test")
-        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        s3fs.S3FileSystem().mkdir("packs")
-        command = ("publish", example_copy, "--to", "s3://packs/team")
-        location = run(*command).out.strip()
-        assert run("fetch", location, "--all").code == run(*command).code == 0
-        rename_pack(example_copy, description="Changed")
-        assert "already published" in run(*command).err
-        assert "no such object" in run("list", f"s3://packs/x-1.json#sha256={'0' * 64}").err
-    assert open_pack(location, offline=True).preload(device=H100)

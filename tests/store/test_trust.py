@@ -10,21 +10,6 @@ from cubin_loader import FetchError, SettingsError, TrustError, open_pack
 
 
 @pytest.fixture
-def keys(tmp_path):
-    ed25519 = pytest.importorskip("cryptography.hazmat.primitives.asymmetric.ed25519")
-    from cryptography.hazmat.primitives import serialization as s
-
-    def make(name):
-        key, pem = ed25519.Ed25519PrivateKey.generate(), s.Encoding.PEM
-        private, public = tmp_path / f"{name}.pem", tmp_path / f"{name}.pub.pem"
-        private.write_bytes(key.private_bytes(pem, s.PrivateFormat.PKCS8, s.NoEncryption()))
-        public.write_bytes(key.public_key().public_bytes(pem, s.PublicFormat.SubjectPublicKeyInfo))
-        return private, public
-
-    return make
-
-
-@pytest.fixture
 def signed(example_copy, keys, run, serve, tmp_path):
     """A signed pack's path, its URL with no hash, and the public key."""
     private, public = keys("publisher")

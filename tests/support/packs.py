@@ -1,7 +1,9 @@
 """Small packs for tests. Their cubins are random bytes, which serves for all but loading."""
 
 import json
+import multiprocessing
 import random
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,18 +61,37 @@ class Toy:
         return cache / "v1" / "cubins" / f"{digest(self.cubins[name])}.cubin"
 
 
-def write_toy(folder, targets=("sm_90",), size=3000, version="1.0", seed=0):
+def write_toy(folder, targets=("sm_90",), size=3000, version="1.0", seed=0, name="toy"):
     """One kernel for each of `targets`, named k0, k1 and so on."""
     draw = random.Random(seed)
     cubins = {f"k{index}": draw.randbytes(size) for index in range(len(targets))}
     (folder / "blobs").mkdir(parents=True, exist_ok=True)
     kernels = []
-    for (name, cubin), target in zip(cubins.items(), targets, strict=True):
+    for (kernel, cubin), target in zip(cubins.items(), targets, strict=True):
         (folder / blob_file(digest(cubin))).write_bytes(compress(cubin))
-        kernels.append(entry(name, target=target, sha256=digest(cubin), size=size))
-    path = folder / f"toy-{version}.json"
-    path.write_text(json.dumps(document(*kernels, version=version)))
+        kernels.append(entry(kernel, target=target, sha256=digest(cubin), size=size))
+    path = folder / f"{name}-{version}.json"
+    path.write_text(json.dumps(document(*kernels, name=name, version=version)))
     return Toy(path, cubins)
+
+
+def in_a_child(work):
+    """Runs `work` in a forked process, and fails with its traceback."""
+    fork = multiprocessing.get_context("fork")
+    ours, theirs = fork.Pipe()
+
+    def report():
+        try:
+            work()
+            theirs.send("")
+        except BaseException:
+            theirs.send(traceback.format_exc())
+
+    (process := fork.Process(target=report, daemon=True)).start()
+    fault = ours.recv() if ours.poll(120) else "the child gave no answer"
+    process.kill()
+    process.join()
+    assert not fault, fault
 
 
 def get(pack, name="k0"):

@@ -26,6 +26,12 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             (fault or serve)(self, body)
 
+    def do_POST(self):
+        self.sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.do_GET()
+
+    do_PUT = do_POST
+
     def answer(self, status, body=b"", **headers):
         self.send_response(status)
         for key, value in ({"Content_Length": len(body)} | headers).items():

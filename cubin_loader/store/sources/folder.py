@@ -43,7 +43,7 @@ class Folder(Target):
     def names(self) -> list[str]:
         try:
             return [path.name for path in self.path.iterdir()]
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return []
         except OSError as error:
             raise FetchError(f"cannot list {self}: {error.strerror}. Check its rights") from None

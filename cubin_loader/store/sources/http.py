@@ -49,10 +49,10 @@ class Session(requests.Session):
 
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
         """After a redirect, requests drops the header if the host changes, and reads .netrc."""
-        if "Authorization" not in prepared_request.headers or self.should_strip_auth(
-            response.request.url, prepared_request.url
-        ):
-            super().rebuild_auth(prepared_request, response)
+        usual: Any = super()  # its stubs have no types
+        leaves = usual.should_strip_auth(response.request.url, prepared_request.url)
+        if leaves or "Authorization" not in prepared_request.headers:
+            usual.rebuild_auth(prepared_request, response)
 
 
 # Idle sessions, each with its kept-alive connections. A forked child must not share the sockets.

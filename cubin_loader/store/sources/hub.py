@@ -43,7 +43,8 @@ class Hub(Bucket):
                 api = HfApi(system.endpoint, system.token)
                 branch = {"repo_type": place.repo_type, "revision": place.revision}
                 parent = api.repo_info(place.repo_id, timeout=seconds, **branch).sha
-        self._staged = staged = {} if is_repository else None
+        staged: dict[str, bytes] = {}
+        self._staged = staged if is_repository else None
         try:
             yield
         finally:
