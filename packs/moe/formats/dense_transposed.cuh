@@ -69,19 +69,22 @@ template <class Type> struct dense_transposed : FormatDefaults {
     for (int k = 0; k < 4; ++k) load_matrices<true>(a[k], first + (64 * slab + 16 * k) * ROW_BYTES);
   }
 
-  // Where gate and up alternate, a thread has rows g and g + 8 of 16, and needs 2 g and 2 g + 1.
-  template <class C> __device__ static void arrange(Accumulators<C>& acc, const Problem& problem) {
-    if (!C::GEMM1 || !problem.gated || apart<C>(problem)) return;
+  // Where gate and up alternate, the sums have them so too.
+  template <class C> __device__ static int row_of_sums(int row, const Problem& problem) {
+    return problem.gated && !apart<C>(problem) ? shuffled(row, 1) : row;
+  }
+
+  // A thread then has rows g and g + 8 of 16, and needs 2 g and 2 g + 1. They are not put back in
+  // the accumulators, since ptxas would then serialize the wgmmas.
+  template <class C>
+  __device__ static float2 in_order(float low, float high, const Problem& problem) {
     const int lane = threadIdx.x % 32;
-    const bool odd = lane / 4 % 2, late = lane >= 16;
-    const int source = lane / 4 % 4 * 8 + late * 4 + lane % 4;
-    for_values<C>([&](int i, int j, int r) {
-      if (r >= 2) return;
-      float &low = acc[i][j][r], &high = acc[i][j][r + 2];
-      const float first = __shfl_sync(ALL_LANES, odd ? high : low, source);
-      const float second = __shfl_sync(ALL_LANES, odd ? low : high, source ^ 4);
-      low = late ? second : first, high = late ? first : second;
-    });
+    const bool moves = problem.gated && !apart<C>(problem);
+    const bool odd = moves && lane / 4 % 2, late = moves && lane >= 16;
+    const int source = moves ? lane / 4 % 4 * 8 + late * 4 + lane % 4 : lane;
+    const float first = __shfl_sync(ALL_LANES, odd ? high : low, source);
+    const float second = __shfl_sync(ALL_LANES, odd ? low : high, source ^ 4 * moves);
+    return late ? float2{second, first} : float2{first, second};
   }
 
  private:

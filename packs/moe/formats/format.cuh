@@ -35,8 +35,12 @@ struct FormatDefaults {
     __device__ void copy(uint32_t, int) const {}
   };
 
-  // Moves a tile's sums to the rows that `weight_row` gives them, if `decode` could not.
-  template <class C> __device__ static void arrange(Accumulators<C>&, const Problem&) {}
+  // For GEMM1, if `decode` leaves the rows in another order than `weight_row`'s: the weight row
+  // that a row of the sums belongs to, and a thread's two sums as if they were in order.
+  template <class C> __device__ static int row_of_sums(int row, const Problem&) { return row; }
+  template <class C> __device__ static float2 in_order(float low, float high, const Problem&) {
+    return {low, high};
+  }
 };
 
 // One step along K of a tile, for `load_tile`.

@@ -64,7 +64,6 @@ template <class C> class Epilogue {
 
   __device__ void run(Accumulators<C>& acc) {
     if (rows_ <= 0) return;
-    Format::template arrange<C>(acc, problem_);
     if constexpr (SCALES_ROWS || Format::GAIN != 1) apply_row_scales(acc);
     if (WEIGHS_EARLY && problem_.scale_rows && !tensors_.bias) {
       weigh_and_bias<false>(acc);
@@ -149,7 +148,7 @@ template <class C> class Epilogue {
     float *biases = reinterpret_cast<float*>(staging_), *scales = biases + CHANNELS;
     sync();
     for (int c = thread(); BIASED && c < CHANNELS; c += WARPGROUP) {
-      const int row = first_weight_row_ + c;
+      const int row = first_weight_row_ + Format::template row_of_sums<C>(c, problem_);
       const bool has_bias = tensors_.bias && row < problem_.weight_rows();
       biases[c] = has_bias ? bias_of<C>(problem_, tensors_, expert_, row) : 0.0f;
     }
@@ -184,7 +183,8 @@ template <class C> class Epilogue {
       const bool swap = round == 1 || problem_.up_first;
       store(acc, gated ? 1 : 2, round, [&](float* first, float* second) {
         const auto value = [&](int r) {
-          return activation(swap ? second[r] : first[r], swap ? first[r] : second[r]);
+          const float2 sums = Format::template in_order<C>(first[r], second[r], problem_);
+          return activation(swap ? sums.y : sums.x, swap ? sums.x : sums.y);
         };
         return uint2{pack_pair<T>(value(0), value(1))};
       });
