@@ -37,8 +37,13 @@ bool is_tensor(PyObject *value) { return type_of(value).table; }
 static int unreadable(Call *call, const Field *field) {
   PyObject *type, *cause, *traceback;
   PyErr_Fetch(&type, &cause, &traceback);
-  refuse(call, field, PyExc_TypeError, "got a tensor with no plain memory: %S",
-         cause ? cause : Py_None);
+  PyObject *text = PyObject_Str(cause ? cause : Py_None); /* torch adds a C++ backtrace to it */
+  PyObject *parts = text ? PyObject_CallMethod(text, "partition", "s", "\n") : NULL;
+  if (parts) {
+    refuse(call, field, PyExc_TypeError, "got a tensor with no plain memory: %U",
+           PyTuple_GetItem(parts, 0));
+  }
+  Py_XDECREF(text), Py_XDECREF(parts);
   Py_XDECREF(type), Py_XDECREF(cause), Py_XDECREF(traceback);
   return -1;
 }

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from cases import BYTES_PER_WEIGHT, MODELS, TOKENS
 
-TURNS = 4
+TURNS = 6
 
 
 def serve(checkout: Path, pipe: Connection) -> None:
@@ -29,8 +29,7 @@ def serve(checkout: Path, pipe: Connection) -> None:
     from run import time_us
 
     made = layer = None
-    while True:
-        name, fmt, tokens = pipe.recv()
+    for name, fmt, tokens in iter(pipe.recv, None):
         m = MODELS[name]
         if made != (name, fmt):
             layer, made = None, (name, fmt)
@@ -60,6 +59,8 @@ def main() -> None:
         ratios[case] = statistics.median(samples["ours"]) / statistics.median(samples["other"])
         row = dict(zip(("model", "format", "tokens"), case, strict=True)) | samples
         print(json.dumps(row | {"ratio": round(ratios[case], 4)}), flush=True)
+    for pipe in pipes.values():
+        pipe.send(None)
     worst = max(ratios, key=ratios.__getitem__)
     mean = statistics.geometric_mean(ratios.values())
     print(f"{mean:.3f}x the other's time; at worst {ratios[worst]:.3f}x, {worst}", file=sys.stderr)

@@ -55,7 +55,7 @@ def route(logits: Tensor, routing: Routing, pack: Pack | None) -> tuple[Tensor, 
     shape = (logits.shape[0], routing.top_k)
     ids, weights = (logits.new_empty(shape, dtype=t) for t in (torch.int32, torch.float32))
     if _is_traced(logits):
-        text = f"{routing.flat.text}\n{_identity(pack)}"
+        text = f"{routing.flat.text}|{_identity(pack)}"
         _route_operator(text, [logits, *routing.flat.tensors], [ids, weights], [], [])
     else:
         execute_route(logits, routing, pack, ids, weights)
@@ -72,7 +72,8 @@ def execute_route(
 def call_operator(spec: Spec, tensors: Tensors, pack: Pack | None) -> None:
     switches = "".join(["1" if switch else "0" for switch in spec[3:-1]])
     present = "".join(["0" if tensor is None else "1" for tensor in tensors])
-    text = "\n".join([*spec[:3], switches, present, _identity(pack), *spec.force])
+    force = " ".join(" ".join(spec.force).split())  # Inductor copies the text into a comment
+    text = "|".join([*spec[:3], switches, present, force, _identity(pack)])
     writes = [tensor for tensor in tensors[:WRITTEN] if tensor is not None]
     _operator(text, [tensor for tensor in tensors[WRITTEN:] if tensor is not None], writes, [], [])
 
@@ -114,8 +115,9 @@ def _pack_of(identity: str) -> Pack | None:
 @lru_cache(1024)
 def parse(text: str) -> tuple[Spec, Pack, execution.Plans, Any]:
     """The last puts the operator's writes, its reads and a None in the order of a flat call."""
-    experts, routing, states, switches, present, identity, *force = text.split("\n")
-    spec = Spec._make((experts, routing, states, *(bit == "1" for bit in switches), tuple(force)))
+    experts, routing, states, switches, present, force, identity = text.split("|", 6)
+    options = (*(bit == "1" for bit in switches), tuple(force.split()))
+    spec = Spec._make((experts, routing, states, *options))
     places = (present.count("1", 0, i) if bit == "1" else -1 for i, bit in enumerate(present))
     pack = moe_pack(_pack_of(identity))
     return spec, pack, plans_for(pack, spec), itemgetter(*places)
@@ -131,7 +133,7 @@ def _layer(text: str, reads: list[Tensor], writes: list[Tensor], *_: object) -> 
 
 
 def _route(text: str, reads: list[Tensor], writes: list[Tensor], *_: object) -> None:
-    routing, identity = text.split("\n")
+    routing, identity = text.split("|", 1)
     execute_route(reads[0], rebuild(routing, iter(reads[1:])), _pack_of(identity), *writes)
 
 

@@ -58,7 +58,7 @@ class Layer(nn.Module):
                 _, *weights = weights  # type: ignore[assignment]
             tensors = (*_NONE, hidden_states, None, None, logits, topk_ids, topk_weights, *weights)
             if torch.compiler.is_compiling():
-                out = self._trace(self._specs[given], tensors)
+                out = self._trace(self._specs[1 if given else 0], tensors)
             else:
                 plans = self._plans
                 plans = plans if plans and plans[2] is self.pack else self._find_plans()
