@@ -1,6 +1,7 @@
 """Builds a pack: plans its units, reuses or compiles each, and describes them in a manifest."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -63,11 +64,18 @@ def build(
     outcomes, missing = _reuse(plan(recipe, variants, versions), files, output)
     warnings: set[str] = set()
 
+    cores = jobs or len(os.sched_getaffinity(0))
+    free_cores = threading.Semaphore(cores)  # a unit's cubins use those that other units leave
+
+    def run_nvcc(version: str, name: str, options: Sequence[str | Path], place: Path) -> str:
+        with free_cores:
+            return by_version[version].run(name, options, place)
+
     def make(unit: Unit) -> Outcome:
         if unit.prebuilt:
             compiled, names = read_prebuilt(unit, files)
         else:
-            compiled, names = compile_unit(unit, by_version[unit.setting.compiler], files)
+            compiled, names = compile_unit(unit, partial(run_nvcc, unit.setting.compiler), files)
         made = [
             products.describe(job, unit.setting, result, partial(warn, job.variant.op))
             for job, result in zip(unit.jobs, compiled, strict=True)
@@ -79,7 +87,8 @@ def build(
 
     new: list[Product] = []
     progress(0, total := sum(len(unit.jobs) for unit in missing))
-    pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+    missing.sort(key=lambda unit: -len(unit.jobs))  # so that no long one is left for last
+    pool = ThreadPoolExecutor(cores)
     try:
         for future in as_completed([pool.submit(make, unit) for unit in missing]):
             outcomes.append(future.result())

@@ -10,7 +10,8 @@ The first instantiates a template, and the PTX spells out the answer to both.
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,8 @@ _OPTIMIZING = r"-Xptxas|--ptxas-options|-Xcicc(?!=--orig)|-?-dopt|-Ofc|--Ofast-c
 # What stands for folders that differ between machines, in __FILE__ and in line tables.
 _TOOLKIT, _SCRATCH = "toolkit:", "build:"
 
+Runner = Callable[[str, Sequence[str | Path], Path], str]  # Nvcc.run, when a core is free
+
 
 class Compiled(NamedTuple):
     """What the compiler says of one job."""
@@ -47,10 +50,10 @@ class Compiled(NamedTuple):
     values: Mapping[str, int]  # of the expressions in its `launch`
 
 
-def compile_unit(unit: Unit, compiler: nvcc.Nvcc, files: Files) -> tuple[list[Compiled], list[str]]:
+def compile_unit(unit: Unit, run_nvcc: Runner, files: Files) -> tuple[list[Compiled], list[str]]:
     """Returns the outcome of each job, and the names of the files that were read."""
     with tempfile.TemporaryDirectory() as scratch:
-        return _Compilation(unit, compiler, files, Path(scratch).resolve()).run()
+        return _Compilation(unit, run_nvcc, files, Path(scratch).resolve()).run()
 
 
 def read_prebuilt(unit: Unit, files: Files) -> tuple[list[Compiled], list[str]]:
@@ -64,9 +67,9 @@ def read_prebuilt(unit: Unit, files: Files) -> tuple[list[Compiled], list[str]]:
 
 
 class _Compilation:
-    def __init__(self, unit: Unit, compiler: nvcc.Nvcc, files: Files, scratch: Path) -> None:
+    def __init__(self, unit: Unit, run_nvcc: Runner, files: Files, scratch: Path) -> None:
         self.jobs, self.setting = unit.jobs, unit.setting
-        self.compiler, self.files, self.scratch = compiler, files, scratch
+        self.run_nvcc, self.files, self.scratch = run_nvcc, files, scratch
         self.label = self.jobs[0].name + (" or a neighbour" if len(self.jobs) > 1 else "")
         # A plain name may be that of an extern "C" kernel in any namespace, so it is not asked for.
         names = [v.symbol for _, v in self.jobs if not _LINKER_NAME.fullmatch(v.symbol)]
@@ -95,18 +98,14 @@ class _Compilation:
         ptx, symbols, answers = self._front_end("kernels", text, self.options)
         debugging = [*_without(_OPTIMIZING, self.options), "-G", "-w"]
         _, probes, _ = self._front_end("probe", probe.of(text), debugging)
-        debug, _ = self._assemble(self.label, "probe", "-G")
+        debug, _ = self._assemble(self.label, "probe", "probe.cubin", "-G")
         signatures = dwarf.read_signatures(debug, probes)
         numbers = {code for code, kind in self.questions.items() if kind == "long long"}
         values = {code: int(answers[code]) for code in numbers - self.in_cubin}
-        found, cubins = [], {}
-        for (name, variant), symbol, twin in zip(self.jobs, symbols, probes, strict=True):
-            only = (f"-Xptxas=-e={symbol}",) if self.setting.instances else ()
-            if only not in cubins:
-                cubin, report = self._assemble(name, "kernels", *self.flags, *only)
-                nvcc.check_report(name, report)
-                cubins[only] = cubin, report, read_cubin(cubin)
-            cubin, report, facts = cubins[only]
+        found = []
+        for (name, variant), symbol, twin, (cubin, report, facts) in zip(
+            self.jobs, symbols, probes, self._cubins(symbols), strict=True
+        ):
             if not variant.kernel.allow_spills:
                 nvcc.check_spills(name, symbol, report)
             blob = cubin
@@ -114,6 +113,21 @@ class _Compilation:
                 blob, facts = ptx.encode(), replace(facts, target=self.setting.target)
             found.append(Compiled(blob, symbol, facts, signatures.get(twin), values))
         return found, names
+
+    def _cubins(self, symbols: Sequence[str]) -> list[tuple[bytes, str, CubinFacts]]:
+        """For each job: its cubin, what ptxas said of it, and its facts."""
+
+        def make(index: int) -> tuple[bytes, str, CubinFacts]:
+            name = self.jobs[index].name
+            only = [f"-Xptxas=-e={symbols[index]}"] if self.setting.instances else []
+            cubin, report = self._assemble(name, "kernels", f"{index}.cubin", *self.flags, *only)
+            nvcc.check_report(name, report)
+            return cubin, report, read_cubin(cubin)
+
+        if not self.setting.instances:
+            return [make(0)] * len(self.jobs)
+        with ThreadPoolExecutor(len(self.jobs)) as pool:
+            return list(pool.map(make, range(len(self.jobs))))
 
     def _preprocess(self) -> bytes:
         source = self.setting.source
@@ -139,7 +153,7 @@ class _Compilation:
         options = ["-E", f"--pre-include={macros}", *search, *self.options]
         renamed[f"{self.scratch}/"] = _SCRATCH
         try:
-            self.compiler.run(self.label, [*options, unit, "-o", output], self.files.folder)
+            self.run_nvcc(self.label, [*options, unit, "-o", output], self.files.folder)
         except BuildError as error:
             raise BuildError(os.fsdecode(_rename(os.fsencode(error.args[0]), renamed))) from None
         text = output.read_bytes()
@@ -172,7 +186,7 @@ class _Compilation:
         """Writes STEM.ptx. Returns its text, each job's kernel, and the answers."""
         (self.scratch / f"{stem}.cup").write_bytes(text)
         path = self.scratch / f"{stem}.ptx"
-        self.compiler.run(self.label, ["-ptx", *options, f"{stem}.cup", "-o", path], self.scratch)
+        self.run_nvcc(self.label, ["-ptx", *options, f"{stem}.cup", "-o", path], self.scratch)
         ptx, asked = path.read_text(encoding="utf-8", errors="replace"), list(self.questions)
         answers = {asked[int(index)]: answer or "0" for index, answer in _ANSWER.findall(ptx)}
         if ".debug_info" not in ptx:  # which would refer to them
@@ -182,12 +196,11 @@ class _Compilation:
         entries = list(dict.fromkeys(_ENTRY.findall(ptx)))
         return ptx, [_entry_of(job, answers, entries) for job in self.jobs], answers
 
-    def _assemble(self, name: str, stem: str, *flags: str) -> tuple[bytes, str]:
-        output = self.scratch / f"{stem}.cubin"
+    def _assemble(self, name: str, stem: str, output: str, *flags: str) -> tuple[bytes, str]:
         target = f"-gencode=arch={self.virtual},code={self.machine}"
-        options = ["-cubin", target, "-Xptxas=-v", *flags, f"{stem}.ptx", "-o", output.name]
-        report = self.compiler.run(name, options, self.scratch)
-        return output.read_bytes(), report
+        options = ["-cubin", target, "-Xptxas=-v", *flags, f"{stem}.ptx", "-o", output]
+        report = self.run_nvcc(name, options, self.scratch)
+        return (self.scratch / output).read_bytes(), report
 
 
 def _without(pattern: str, options: Sequence[str]) -> list[str]:
