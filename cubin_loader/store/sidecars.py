@@ -65,7 +65,7 @@ def gather(opened: Opened, settings: Settings, *, allow_unsigned: bool = False) 
         kept = _kept(opened, cache)
         kept_revocations = revocations.cached(opened, cache)
     except OSError as error:
-        if opened.home.remote or cache.can_enter():
+        if cache.can_enter():  # if not, it has never had anything for this user
             raise FetchError(cache.unreadable(error)) from None
         kept, kept_revocations = Sidecars(None, None, None), None
     remedy = "Mend that, or go on without the file with --allow-unsigned"

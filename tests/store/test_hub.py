@@ -21,7 +21,7 @@ ROUTE = re.compile(
 
 
 class MockHub:
-    """One private repository. As on the Hub, xz files go through Git LFS."""
+    """One private repository. Its xz files go through Git LFS, and its .gitignore has `*.sig`."""
 
     def __init__(self):
         self.files, self.objects, self.commits, self.fault = {}, {}, [], lambda *request: False
@@ -54,11 +54,16 @@ class MockHub:
         return {"id": "Team/packs", "sha": self.head}
 
     def preupload(self, handler, branch):
-        paths = [file["path"] for file in json.loads(handler.sent)["files"]]
-        modes = {path: "lfs" if path.endswith(".xz") else "regular" for path in paths}
-        return {
-            "files": [{"path": p, "uploadMode": modes[p], "shouldIgnore": False} for p in paths]
-        }
+        asked = json.loads(handler.sent)
+        files = [
+            {
+                "path": file["path"],
+                "uploadMode": "lfs" if file["path"].endswith(".xz") else "regular",
+                "shouldIgnore": file["path"].endswith(".sig") and not asked.get("gitIgnore"),
+            }
+            for file in asked["files"]
+        ]
+        return {"files": files}
 
     def batch(self, handler, branch):
         upload = {"actions": {"upload": {"href": f"http://{handler.headers['Host']}/lfs/put"}}}
@@ -147,3 +152,5 @@ def test_only_the_hubs_own_word_means_unsigned(
 
 def test_an_address_with_no_repository(hub, small, run):
     assert "hf://OWNER/NAME" in run("publish", small, "--to", "hf://Team").err
+    hub.fault = lambda handler, path: handler.answer(200, b"<html>") or True
+    assert "not the Hub's" in run("publish", small, "--to", "hf://Team/packs").err

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from json import JSONDecodeError
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -55,6 +56,8 @@ class Hub(Bucket):
                     CommitOperationAdd(f"{place.path_in_repo}/{name}".lstrip("/"), data)
                     for name, data in staged.items()
                 ]
+                # Or the repository's own .gitignore could drop files from the commit, unannounced.
+                api.preupload_lfs_files(place.repo_id, files, gitignore_content="#", **branch)
                 api.create_commit(
                     place.repo_id, files, commit_message=message, parent_commit=parent, **branch
                 )
@@ -79,6 +82,8 @@ class Hub(Bucket):
         if isinstance(error, FileNotFoundError):  # which is also what a private one looks like
             return DeniedError(f"no such repository or revision; {_LOGIN}")
         if (response := getattr(error, "response", None)) is None:
+            if isinstance(error, JSONDecodeError):
+                return TransientError("the answer is not the Hub's; check HF_ENDPOINT and proxies")
             if isinstance(error, ValueError | NotImplementedError):
                 return SourceError("not an address such as hf://OWNER/NAME/FOLDER")
             return super()._explain(error)

@@ -82,7 +82,10 @@ class Registry(Remote, Target):
     @contextmanager
     def transaction(self, message: str, seconds: float) -> Iterator[None]:
         """The files show together, when the tag moves."""
-        before, self._seconds = self._layers_or_none(seconds), seconds
+        self._seconds = seconds
+        # First, because a registry may refuse to read a repository that nothing was pushed to.
+        config = self._push(_CONFIG_TYPE, b"{}", {})
+        before = self._layers_or_none(seconds)
         self._known[self._label] = layers = dict(before)
         yield
         if layers == before:
@@ -90,7 +93,7 @@ class Registry(Remote, Target):
         artifact: dict[str, Any] = {
             "schemaVersion": 2,
             "mediaType": _MANIFEST_TYPE,
-            "config": self._push(_CONFIG_TYPE, b"{}", {}),
+            "config": config,
             "layers": [layers[name] for name in sorted(layers)],
         }
         # A registry has no conditional write, so a last look is all that can be done.
