@@ -75,6 +75,7 @@ class Hub(Bucket):
         return system, self.url.netloc + self.url.path
 
     def _first_bytes(self, system: Any, path: str, count: int) -> bytes:
+        system.resolve_path(path)  # in 1.x, opening a stream swallows this one's error
         with system.open(path, "rb", block_size=0) as stream:
             return bytes(stream.read(count))
 
