@@ -31,18 +31,33 @@ Result = Tensor | ExpertRows
 
 _KEPT = 4096  # entries in each table, which starts afresh when it is full
 _OWN, _X = len(Own._fields), Own._fields.index("x")
+_BY_TOKEN = [
+    Own._fields.index(name)
+    for name in ("out", "ids_out", "x", "logits", "topk_ids", "topk_weights")
+]
+
+# As in Inductor's code: on the current GPU, and in half the time of torch.empty.
+_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build has none
+
+
+class _Checked(NamedTuple):
+    """Calls that differ only in their number of tokens, one of which has passed its checks."""
+
+    planner: Planner
+    device: int | None  # if it is a GPU
+    differentiable: tuple[int, ...]  # positions among the tensors
 
 
 class _Ready(NamedTuple):
-    """A call that has passed its checks."""
+    """Such calls with one number of tokens."""
 
     launch: Callable[..., None]
     numbers: tuple[int, ...]
-    rows: int
-    hidden: int
-    dtype: torch.dtype | None  # of the output, unless the hidden states have it
-    scratch: int  # elements of that type
-    differentiable: tuple[int, ...]  # positions among the tensors
+    out: tuple[Any, ...]  # the arguments of `_empty`
+    scratch: tuple[Any, ...]
+    device: int | None
+    differentiable: tuple[int, ...]
 
 
 class Plans:
@@ -50,23 +65,27 @@ class Plans:
 
     def __init__(self) -> None:
         self._ready: dict[object, _Ready] = {}
+        self._checked: dict[object, _Checked] = {}
         self._planners: dict[object, Planner] = {}
 
     def repeat(self, tensors: Tensors) -> Tensor | None:
         """Runs a call that is like an earlier one, or gives None. This is the hot path."""
-        ready = self._ready.get(layouts(*tensors))
-        if ready is None:
+        key = layouts(*tensors)
+        ready = self._ready.get(key) or (key and self._for_new_count(key, tensors))
+        if not ready:
             return None
-        launch, numbers, rows, hidden, dtype, size, differentiable = ready
+        launch, numbers, out_form, scratch_form, device, differentiable = ready
         if torch.is_grad_enabled():
             for position in differentiable:
                 if tensors[position].requires_grad:
                     return None
         out, scratch = tensors[0], tensors[1]
-        if out is None:  # naming the type adds a third to the time that this takes
-            x = tensors[_X]
-            out = x.new_empty(rows, hidden, dtype=dtype) if dtype else x.new_empty(rows, hidden)
-        launch(out, out.new_empty(size) if scratch is None else scratch, *tensors, *numbers)
+        empty = _empty if device is not None and device == _current_device() else None
+        if out is None:
+            out = empty(*out_form) if empty else _empty_beside(tensors[_X], *out_form)
+        if scratch is None:
+            scratch = empty(*scratch_form) if empty else _empty_beside(out, *scratch_form)
+        launch(out, scratch, *tensors, *numbers)
         return out  # type: ignore[no-any-return]
 
     def run(self, call: Call, pack: Pack) -> Result:
@@ -80,22 +99,22 @@ class Plans:
         tensors = staged.flat()[1]
         planner, tokens = self.planner(staged, tensors, pack, device), call.data.shape[0]
         plan, workspace = planner.plan(tokens), workspace_of(tokens, call.top_k, call.experts)
-        numbers = (*workspace, *plan.numbers(tokens, workspace))
         _check_workspace(call.workspace, workspace.size)
         if (
             staged is call
             and call.finalize
-            and len(plan.sequences) == 1
+            and not call.fuse_finalize
             and (key := layouts(*tensors))
         ):
-            dtype, first = call.experts.sizes.dtype, plan.sequences[0].launch_untraced
-            outputs = (*call.out_shape, None if call.data.dtype is dtype else dtype)
             wanted = {id(tensor) for _, tensor in call.differentiable() if tensor is not None}
             positions = tuple([i for i, tensor in enumerate(tensors) if id(tensor) in wanted])
-            _put(self._ready, key, _Ready(first, numbers, *outputs, workspace.size // 2, positions))
+            checked = _Checked(planner, device if call.data.is_cuda else None, positions)
+            _put(self._ready, key, _ready(checked, tokens, workspace))
+            if tokens > 1 and (kind := _kind_of(tensors)):  # one token passes with any strides
+                _put(self._checked, kind, checked)
             if (out := self.repeat(tensors)) is not None:
                 return out
-        return _launch_in_steps(call, staged.with_outputs(), plan, workspace, numbers)
+        return _launch_in_steps(call, staged.with_outputs(), plan, workspace)
 
     def planner(self, call: Call, tensors: Tensors, pack: Pack, device: int | Gpu) -> Planner:
         small = (call.logits, call.topk_ids, call.topk_weights, call.ids_out)
@@ -110,8 +129,22 @@ class Plans:
             _put(self._planners, key, planner)
         return planner
 
+    def _for_new_count(self, key: bytes, tensors: Tensors) -> _Ready | None:
+        """Only the checks that depend on the number of tokens are made again."""
+        if not self._checked or not (checked := self._checked.get(_kind_of(tensors))):
+            return None
+        x, given, request = tensors[_X], tensors[1], checked.planner.request
+        workspace = workspace_of(tokens := x.shape[0], request.top_k, request.call.experts)
+        if not arguments.readable_in_place(x) or (
+            given is not None and len(given) < workspace.size
+        ):
+            return None
+        _put(self._ready, key, ready := _ready(checked, tokens, workspace))
+        return ready
+
     def forget(self) -> None:
         self._ready.clear()
+        self._checked.clear()
         self._planners.clear()
 
 
@@ -163,6 +196,33 @@ def _put(table: dict[Any, Any], key: object, value: object) -> None:
     table[key] = value
 
 
+def _kind_of(tensors: Tensors) -> bytes | None:
+    """The layouts of a call's first token, if its tensors agree on how many there are."""
+    first, counts = list(tensors), set()
+    for position in _BY_TOKEN:
+        if (tensor := first[position]) is not None:
+            if tensor.ndim != 2:
+                return None
+            counts.add(tensor.shape[0])
+            first[position] = tensor[:1]
+    return layouts(*first) if len(counts) == 1 and tensors[_X + 1] is None else None
+
+
+def _ready(checked: _Checked, tokens: int, workspace: Workspace) -> _Ready:
+    plan, sizes = checked.planner.plan(tokens), checked.planner.request.sizes
+    return _Ready(
+        plan.sequences[0].launch_untraced,
+        (*workspace, *plan.numbers(tokens, workspace)),
+        ((tokens, sizes.hidden), (sizes.hidden, 1), sizes.dtype),
+        ((workspace.size,), (1,), torch.uint8),
+        *checked[1:],
+    )
+
+
+def _empty_beside(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    return tensor.new_empty_strided(shape, strides, dtype=dtype)
+
+
 def _staged(call: Call) -> Call:
     """The call itself, or one with copies in the places of the tensors that need them."""
     changes: dict[str, Any] = {"hidden_states": readable(call.hidden_states)}
@@ -206,12 +266,11 @@ def _check_workspace(given: Tensor | None, size: int) -> None:
         )
 
 
-def _launch_in_steps(
-    call: Call, staged: Call, plan: Pipeline, workspace: Workspace, numbers: tuple[int, ...]
-) -> Result:
+def _launch_in_steps(call: Call, staged: Call, plan: Pipeline, workspace: Workspace) -> Result:
     """For a call that needs torch's help between the launches, or after them."""
     out, scratch = staged.out, staged.workspace
     assert out is not None
+    numbers = (*workspace, *plan.numbers(call.data.shape[0], workspace))
     scratch = out.new_empty(workspace.size, dtype=torch.uint8) if scratch is None else scratch
     for index, sequence in enumerate(plan.sequences):
         if index:

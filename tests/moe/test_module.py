@@ -14,7 +14,8 @@ from support import on_cpu
 from support.layers import inputs
 
 from cubin_loader import TrustError, moe, open_pack
-from cubin_loader.moe import Activation, Routing, kernels
+from cubin_loader.moe import Activation, Routing, execution, kernels
+from cubin_loader.moe.pipelines.cost import RANGES
 from cubin_loader.moe.testing.check import row_error
 from cubin_loader.moe.testing.samples import random_experts
 from cubin_loader.runtime import loading
@@ -77,6 +78,27 @@ def test_bad_calls_are_named_also_after_good_ones(posing):
     ]:
         with pytest.raises((TypeError, ValueError, RuntimeError), match=words):
             call()
+
+
+@pytest.mark.recorded
+def test_a_new_count_launches_what_a_first_call_does_and_is_checked(posing):
+    layer, workspace = layer_of(), torch.empty(1 << 18, dtype=torch.uint8)
+    (x, logits), out = inputs(400, layer.experts), torch.empty(400, 256).bfloat16()
+
+    def launches(tokens):
+        posing.launches.clear()
+        posing.maps.clear()
+        layer(x[:tokens], logits[:tokens], out=out[:tokens], workspace=workspace)
+        return list(posing.launches), list(posing.maps)
+
+    warm = [launches(tokens) for tokens in (2, 1, 17, 90, 0)]
+    with pytest.raises(ValueError, match="workspace has 262144 bytes"):
+        launches(400)
+    with pytest.raises(ValueError, match=r"logits must be \[9, 8\]"):
+        layer(x[:9], logits[:8], out=out[:9], workspace=workspace)
+    for tokens, seen in zip((2, 1, 17, 90, 0), warm, strict=True):
+        execution.forget_plans()
+        assert launches(tokens) == seen
 
 
 def test_it_shares_the_memory_that_it_is_given():
@@ -199,7 +221,7 @@ def test_after_preloading_no_count_loads_a_kernel(posing, monkeypatch):
     monkeypatch.setattr(loading, "_kernels", {})
     layer = layer_of(sizes=(16, 512, 256))
     names, loaded = layer.preload(3000), len(posing.images)
-    for tokens in (*range(1, 40), *range(40, 3001, 111)):
+    for tokens in (*[end for end in RANGES if end < 3000], *range(3000, 40, -111)):
         x, logits = torch.empty(tokens, 512).bfloat16(), torch.empty(tokens, 16).bfloat16()
         layer(x, logits)
         layer(x, logits[:, :2].long(), logits[:, :2])
