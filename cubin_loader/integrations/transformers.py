@@ -1,8 +1,7 @@
 """Importing this lets transformers take `experts_implementation="cubin_loader"`."""
 
 import math
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from cubin_loader import moe
 from cubin_loader.moe.activation import Function
-from cubin_loader.moe.experts import ExpertOptions
+from cubin_loader.moe.arguments import DTYPES
+from cubin_loader.moe.molds import Named, molded
 
 __all__ = ["prepare"]
 
@@ -29,96 +29,101 @@ _FUNCTIONS: dict[str, Function] = {
     "ReLUSquaredActivation": "relu2",
 }
 
-_known: WeakKeyDictionary[nn.Module, tuple[object, moe.Experts]] = WeakKeyDictionary()
+
+class _Gate(NamedTuple):
+    function: Function
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float = math.inf
+
+
+class _Settings(NamedTuple):
+    """All of a module's experts but the tensors."""
+
+    gate: _Gate
+    gated: bool
+    interleaved: bool
+    dtype: torch.dtype
 
 
 def prepare(model: nn.Module) -> None:
-    """Does now what each module's first eager call would: lays out its weights, or refuses it.
-
-    Call it before torch.compile on a model that stores its experts transposed, as gpt-oss does.
-    """
+    """Refuses now a module whose gate its first call would refuse. It changes nothing."""
     for module in model.modules():
         if hasattr(module, "is_transposed") and hasattr(module, "down_proj"):
-            _lay_out(module)
-            _activation(module)
+            _gate(module)
 
 
 def _forward(
-    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if torch.compiler.is_compiling():
-        experts = _experts(module, hidden_states.dtype)
+    """The module's tensors are read afresh at each call, since an adapter may put others there."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    gate_up, down, dtype = getattr(module, first), module.down_proj, hidden_states.dtype
+    tensors = {}
+    if down.itemsize == 1:
+        tensors = _fp8_scales(module, first, gate_up, down)
+        dtype = dtype if dtype in DTYPES else _autocast_type(hidden_states) or torch.bfloat16
+    elif down.dtype in DTYPES:
+        dtype = down.dtype
+    elif cast_to := _autocast_type(hidden_states):  # as a linear layer's are, for this call alone
+        gate_up, down, dtype = gate_up.to(cast_to), down.to(cast_to), cast_to
     else:
-        experts = _remembered(module, hidden_states.dtype)
-    return moe.fused_experts(hidden_states, top_k_index, top_k_weights, experts)
-
-
-def _remembered(module: nn.Module, dtype: torch.dtype) -> moe.Experts:
-    def addresses() -> object:
-        return dtype, [None if p is None else p.data_ptr() for p in module._parameters.values()]
-
-    if (known := _known.get(module)) and known[0] == addresses():
-        return known[1]
-    _lay_out(module)
-    experts = _experts(module, dtype)
-    scale = getattr(module, "down_proj_scale_inv", None)
-    if scale is None or (
-        module.block_size and scale.dtype == torch.float32 and not _static(module)
-    ):
-        _known[module] = addresses(), experts  # it holds no copy that an update could leave behind
-    return experts
-
-
-def _names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-
-
-def _static(module: Any) -> bool:
-    return bool(module.activation_scheme == "static")
-
-
-def _lay_out(module: Any) -> None:
-    """Changes only the strides, so the parameter stays the one copy, with the same values."""
-    for name in _names(module) if module.is_transposed else ():
-        weight = getattr(module, name)
-        with torch.inference_mode(weight.is_inference()):
-            weight.data = weight.data.mT.contiguous().mT
-
-
-def _experts(module: Any, dtype: torch.dtype) -> moe.Experts:
-    (first, second), activation = _names(module), _activation(module)
-    options: ExpertOptions = {"activation": activation}
-    if module.has_gate and not module.is_concatenated:
-        options["layout"] = "interleaved"
-    if module.has_bias:
-        options["gate_up_bias"] = getattr(module, f"{first}_bias")
-        options["down_bias"] = getattr(module, f"{second}_bias")
-    if hasattr(module, "down_proj_scale_inv"):
-        return moe.Experts.quantized(
-            _fp8(module, first), _fp8(module, second), dtype=dtype, **options
-        )
-    gate_up, down = getattr(module, first), getattr(module, second)
-    if down.dtype not in (torch.bfloat16, torch.float16):
         raise _refusal(module, f"its weights are {down.dtype}; load it with dtype=torch.bfloat16")
     if module.is_transposed:
-        gate_up, down = gate_up.mT.contiguous(), down.mT.contiguous()
-    return moe.Experts(gate_up, down, **options)
+        gate_up, down = gate_up.mT, down.mT
+    tensors |= {"gate_up": gate_up, "down": down}
+    if module.has_bias:
+        tensors |= {"gate_up_bias": getattr(module, f"{first}_bias")}
+        tensors |= {"down_bias": module.down_proj_bias}
+    interleaved = module.has_gate and not module.is_concatenated
+    settings = _Settings(_gate(module), module.has_gate, interleaved, dtype)
+    experts = molded(_experts, settings, tensors)
+    out = moe.fused_experts(hidden_states, top_k_index, top_k_weights, experts)
+    return out if dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
-def _fp8(module: Any, name: str) -> moe.Quantized:
-    weight, scale = getattr(module, name), getattr(module, f"{name}_scale_inv")
-    if weight.dtype != torch.float8_e4m3fn or tuple(module.block_size or (128, 128)) != (128, 128):
-        raise _refusal(module, f"its weights are {weight.dtype} in blocks of {module.block_size}")
-    static = None
-    if _static(module):
-        static = getattr(
-            module, f"{'down' if name == 'down_proj' else 'gate_up'}_proj_activation_scale"
-        )
-    scale = scale.float() if module.block_size else scale.float()[..., 0]
-    return moe.Quantized.fp8(weight, scale, input_scale=static)
+def _autocast_type(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _activation(module: Any) -> moe.Activation:
+def _fp8_scales(module: Any, first: str, *weights: Tensor) -> dict[str, Tensor]:
+    block = getattr(module, "block_size", None)
+    for weight in weights:
+        if weight.dtype != torch.float8_e4m3fn or tuple(block or (128, 128)) != (128, 128):
+            raise _refusal(module, f"its weights are {weight.dtype} in blocks of {block}")
+    scale = getattr(module, f"{first}_scale_inv")
+    halves = not block and scale.shape[1] == 2  # in three dimensions, they could be two blocks
+    scales = {"gate_up_scale": scale[..., 0] if halves else scale}
+    scales["down_scale"] = module.down_proj_scale_inv
+    if module.activation_scheme == "static":
+        scales["gate_up_input_scale"] = module.gate_up_proj_activation_scale
+        scales["down_input_scale"] = module.down_proj_activation_scale
+    return scales
+
+
+def _experts(settings: _Settings, given: Named) -> moe.Experts:
+    def weights(side: str) -> Any:
+        if f"{side}_scale" not in given:
+            return given[side]
+        static = given.get(f"{side}_input_scale")
+        return moe.Quantized.fp8(given[side], given[f"{side}_scale"], input_scale=static)
+
+    function, alpha, beta, limit = settings.gate
+    return moe.Experts(
+        weights("gate_up"),
+        weights("down"),
+        dtype=settings.dtype,
+        activation=moe.Activation(
+            function, gated=settings.gated, alpha=alpha, beta=beta, limit=limit
+        ),
+        layout="interleaved" if settings.interleaved else "gate_first",
+        gate_up_bias=given.get("gate_up_bias"),
+        down_bias=given.get("down_bias"),
+    )
+
+
+def _gate(module: Any) -> _Gate:
     """A gate is code, so it is one that we know, or it is refused."""
     gate = type(module)._apply_gate
     if not torch.compiler.is_compiling():
@@ -126,7 +131,7 @@ def _activation(module: Any) -> moe.Activation:
     if getattr(module, "has_post_expert_norm", False):
         raise _refusal(module, "it normalizes each expert's output")
     if gate is GptOssExperts._apply_gate:
-        return moe.Activation.swiglu(alpha=module.alpha, beta=1.0, limit=module.limit)
+        return _Gate("silu", module.alpha, 1.0, module.limit)
     plain = gate is _default_apply_gate or gate is FP8Experts._apply_gate
     if module.has_gate and not (plain and module.is_concatenated):
         raise _refusal(module, f"its gate is {getattr(gate, '__qualname__', gate)}")
@@ -140,11 +145,9 @@ def _activation(module: Any) -> moe.Activation:
         ):
             raise _refusal(module, "its gate has a soft cap, or a limit after the activation")
         if module.swiglu_alpha is not None:
-            return moe.Activation.swiglu(
-                alpha=module.swiglu_alpha, beta=1.0, limit=limit or math.inf
-            )
-        return moe.Activation(function, gated=True, limit=limit or math.inf)
-    return moe.Activation(function, gated=module.has_gate)
+            return _Gate("silu", module.swiglu_alpha, 1.0, limit or math.inf)
+        return _Gate(function, limit=limit or math.inf)
+    return _Gate(function)
 
 
 def _refusal(module: nn.Module, why: str) -> NotImplementedError:

@@ -25,6 +25,9 @@ POLYNOMIALS: dict[Function, tuple[float, ...]] = {
     "relu2": (_STEP, 0, 0, 0, 0),  # and multiply by x once more
 }
 
+# For the gated forms. With an alpha, GeGLU's gate is g * Phi(alpha * g).
+_CONSTANTS_OF = {"silu": ("alpha", "beta", "limit"), "gelu": ("alpha",), "gelu_tanh": ("alpha",)}
+
 
 @record
 @dataclass(frozen=True, eq=False)
@@ -48,8 +51,9 @@ class Activation:
                 arguments.check_number(name, value)
         if not isinstance(self.limit, Tensor) and self.limit <= 0:
             raise ValueError(f"limit must be above 0, not {self.limit}")
-        if not self._has_default_constants and not (self.gated and self.function == "silu"):
-            raise ValueError("alpha, beta and limit belong to SwiGLU alone")
+        allowed = _CONSTANTS_OF.get(self.function, ()) if self.gated else ()
+        if any(name not in allowed for name in self._changed):
+            raise ValueError("beta and limit belong to SwiGLU alone, and alpha to it and GeGLU")
         if self.gated and self.function == "relu2":
             raise ValueError("relu2 has no gated form")
 
@@ -81,16 +85,17 @@ class Activation:
         return {"alpha": self.alpha, "beta": self.beta, "limit": self.limit}
 
     @property
-    def _has_default_constants(self) -> bool:
-        pairs = zip(self.constants().values(), (1.0, 0.0, math.inf), strict=True)
-        return all(not isinstance(value, Tensor) and value == plain for value, plain in pairs)
+    def _changed(self) -> list[str]:
+        """The constants that are not at their defaults."""
+        pairs = zip(self.constants().items(), (1.0, 0.0, math.inf), strict=True)
+        return [name for (name, v), plain in pairs if isinstance(v, Tensor) or v != plain]
 
     def for_kernels(self) -> tuple[dict[str, object], dict[str, Tensor]]:
         """The kernels' `Activation`, and the fields of their `Tensors` that overrule it."""
         constants = self.constants()
         tensors = {name: value for name, value in constants.items() if isinstance(value, Tensor)}
         fields: dict[str, object] = {
-            "plain_swiglu": self.gated and self.function == "silu" and self._has_default_constants,
+            "plain_swiglu": self.gated and self.function == "silu" and not self._changed,
             "squared": self.function == "relu2",
             **constants | dict.fromkeys(tensors, 0.0),
             **{f"p{power}": value for power, value in enumerate(POLYNOMIALS[self.function])},

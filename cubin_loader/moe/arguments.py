@@ -12,6 +12,7 @@ TYPE_NAMES = {  # as the pack has them
     torch.bfloat16: "bf16",
     torch.float16: "f16",
     torch.float8_e4m3fn: "e4m3",
+    torch.float8_e8m0fnu: "e8m0",
     torch.uint8: "u8",
 }
 
@@ -92,10 +93,21 @@ def readable_in_place(tensor: Tensor) -> bool:
     (*outer, inner), size = tensor.stride(), tensor.element_size()
     if inner != 1 or tensor.data_ptr() % 16 or tensor.is_neg():
         return False
+    return within_reach(tensor.shape, [stride * size for stride in outer])
+
+
+def within_reach(extents: Sequence[int], byte_strides: Sequence[int]) -> bool:
     return all(
-        extent == 1 or (stride * size % 16 == 0 and extent * stride * size <= _GATHER_REACH)
-        for extent, stride in zip(tensor.shape, outer, strict=False)
+        extent == 1 or (stride % 16 == 0 and extent * stride <= _GATHER_REACH)
+        for extent, stride in zip(extents, byte_strides, strict=False)
     )
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A copy whose rows start at multiples of 16 bytes."""
+    *outer, width = tensor.shape
+    padded = tensor.new_empty(*outer, width + -width % (16 // tensor.element_size()))
+    return padded[..., :width].copy_(tensor)
 
 
 def device_index(name: str, tensor: Tensor) -> int:

@@ -10,12 +10,13 @@ from cubin_loader.moe import arguments
 from cubin_loader.moe.activation import Activation
 from cubin_loader.moe.arguments import DTYPES
 from cubin_loader.moe.formats.base import Format
+from cubin_loader.moe.formats.foreign import Foreign
 from cubin_loader.moe.formats.packing import SCALE_TYPES, Layout, Prepared, prepare
-from cubin_loader.moe.formats.table import FORMATS
+from cubin_loader.moe.formats.table import DENSE, FORMATS, format_named
 from cubin_loader.moe.formats.weights import Quantized
 from cubin_loader.moe.records import Flat, flatten, record
 
-Weights = Tensor | Quantized | Prepared
+Weights = Tensor | Quantized | Prepared | Foreign
 
 SWIGLU = Activation.swiglu()
 
@@ -51,6 +52,7 @@ class Experts:
     """Make one with a class method. 16-bit and FP8 weights are used where they lie.
 
     `gate_up` is [experts, 2 * intermediate, hidden], and `down` is [experts, hidden, intermediate].
+    16-bit ones may be transposed views.
     `layout` says where the gate's rows are; interleaved means even rows. A rank that holds some of
     the experts gives `expert_offset` and `total_experts`. For zero-padded weights, `hidden_size`
     and `intermediate_size` give the real sizes.
@@ -105,6 +107,7 @@ class Experts:
         if not self.activation.gated and self.layout != "gate_first":
             raise ValueError(f"layout={self.layout!r} needs a gated activation")
         self._check_formats()
+        self._spread_scales()
         object.__setattr__(self, "sizes", self._sizes())
         self._check_weights()
         self._check_range()
@@ -119,6 +122,13 @@ class Experts:
             if isinstance(value, Tensor):
                 arguments.check_tensor(name, value, [torch.float32], [local], device)
         object.__setattr__(self, "flat", flatten(self))
+
+    def _spread_scales(self) -> None:
+        """To the kernels, the two halves are the gate and the up."""
+        apart = self.activation.gated and self.layout != "interleaved"
+        for name in ("down",) if apart else ("gate_up", "down"):
+            if isinstance(weights := getattr(self, name), Quantized) and weights.by_halves:
+                object.__setattr__(self, name, weights.by_rows())
 
     def _sizes(self) -> Sizes:
         first, (local, _, hidden) = self.gate_up, self.gate_up.shape
@@ -155,17 +165,20 @@ class Experts:
 
     def _check_formats(self) -> None:
         gate_up, down = self.gate_up, self.down
+        if isinstance(gate_up, Foreign):
+            self._check_foreign(gate_up)
+            return
         if not isinstance(gate_up, Quantized | Prepared):
             arguments.check_tensor("gate_up", gate_up, DTYPES, _GATE_UP)
             arguments.check_tensor(
                 "down", down, [gate_up.dtype], ("experts", "hidden", "intermediate")
             )
             arguments.check_choice("dtype", self.dtype, (None, gate_up.dtype))
-            return
+            return None
         arguments.check_choice("dtype", dtype := self.dtype or torch.bfloat16, DTYPES)
         layouts = (self.layout if self.activation.gated else None, None)
         for name, weight, layout in zip(("gate_up", "down"), (gate_up, down), layouts, strict=True):
-            if isinstance(weight, Tensor) or type(weight) is not type(gate_up):
+            if isinstance(weight, Tensor | Foreign) or type(weight) is not type(gate_up):
                 raise TypeError("gate_up and down must both be FP8, or both be 4-bit")
             if isinstance(weight, Quantized):
                 if FORMATS[weight.format].packed:
@@ -180,6 +193,23 @@ class Experts:
                 SCALE_TYPES[weight.scale_type],
             ):
                 raise ValueError(f"{name} has {weight.scale_type} scales, and dtype is {dtype}")
+
+    def _check_foreign(self, gate_up: Foreign) -> None:
+        if not isinstance(down := self.down, Foreign) or down.format != gate_up.format:
+            raise TypeError("gate_up and down must both have one format")
+        dtypes = (torch.bfloat16,) if gate_up.format in ("dense", "int4") else DTYPES
+        arguments.check_choice("dtype", self.dtype or torch.bfloat16, dtypes)
+        gated = self.activation.gated
+        # The kernels put a gate's channels in order, 16 at a time.
+        if (
+            down.interleaved
+            or self.layout == "interleaved"
+            or gate_up.interleaved != (gated and gate_up.shuffle == 32)
+            or (gated and gate_up.shuffle and (gate_up.n % 32 or self._sizes().intermediate % 16))
+        ):
+            raise ValueError("no kernel reads a gate that is shuffled in this way")
+        if gated and gate_up.n % 16:
+            raise ValueError("gate_up must have a multiple of 8 rows each for gate and for up")
 
     def _check_range(self) -> None:
         local, most = self.sizes.local, arguments.MAX_EXPERTS
@@ -211,8 +241,7 @@ def _ready(
 
 
 def format_of(weights: Weights) -> Format:
-    return _DENSE if isinstance(weights, Tensor) else FORMATS[weights.format]
+    return DENSE if isinstance(weights, Tensor) else format_named(weights.format)
 
 
-_DENSE = Format()
 _GATE_UP = ("experts", "2 * intermediate", "hidden")

@@ -1,5 +1,6 @@
 """Each call on weights that were stored as FlashInfer's users store them."""
 
+import functools
 import inspect
 import weakref
 
@@ -19,15 +20,14 @@ from support.flashinfer import (
     call,
     deepseek,
     dense,
+    fp4_block_scale,
     fp8_block_scale,
-    mxint4_block_scale,
     shuffled,
     states,
 )
 
 from cubin_loader import moe
 from cubin_loader.integrations import flashinfer as fi
-from cubin_loader.integrations.flashinfer import memory
 from cubin_loader.moe import Activation, Experts, QuantizedStates, Routing
 from cubin_loader.moe.testing.check import TOLERANCE, row_error
 from cubin_loader.moe.testing.samples import random_states
@@ -80,17 +80,23 @@ def test_methods_with_no_gate_and_no_finalize(device, method, routing):
     assert row_error(terms.view(T, K, H).sum(1), expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8_block", "nvfp4", "nvfp4 input", "mxfp4"])
+@pytest.mark.parametrize(
+    "kind", ["bf16", "fp8", "fp8 weights", "fp8_block", "nvfp4", "nvfp4 input", "mxfp4"]
+)
 def test_cutlass_fused_moe(device, kind):
     x = real = states(device)
     pair, given = dense(device), {"quant_scales": []}
     weights = pair
     if kind != "bf16":
-        pair = [moe.quantize(w, {"fp8": "fp8_tensor"}.get(kind, kind.split()[0])) for w in pair]
+        scheme = kind.split()[0]
+        pair = [moe.quantize(w, {"fp8": "fp8_tensor"}.get(scheme, scheme)) for w in pair]
         weights, given["quant_scales"] = [w.data for w in pair], [w.scale for w in pair]
-    if kind == "fp8":
-        x, of_x, of_rows = (x / 0.02).to(torch.float8_e4m3fn), *x.new_tensor([0.02, 0.03]).float()
-        real, (first, second) = x.float() * of_x, (w.scale.flatten() for w in pair)
+    if kind in ("fp8", "fp8 weights"):
+        of_x, of_rows = x.new_tensor([0.02, 0.03]).float()
+        first, second = (w.scale.flatten() for w in pair)
+        if kind == "fp8":
+            x = (x / 0.02).to(torch.float8_e4m3fn)
+            real = x.float() * of_x
         given["quant_scales"] = [first * of_x, 1 / of_rows, second * of_rows, of_x]
     if "nvfp4" in kind:
         weights, inverse = (
@@ -121,34 +127,117 @@ def test_cutlass_fused_moe(device, kind):
     given |= {"output_dtype": torch.bfloat16, "ep_size": 2, "ep_rank": 1}
     given["use_deepseek_fp8_block_scale"] = kind == "fp8_block"
     experts = (Experts.bf16 if kind == "bf16" else Experts.quantized)(*pair, **SHARD)
-    for by_position in (True, False):
-        out, *others = call(fi.cutlass_fused_moe, by_position, **given)
+    converted = {"fc1_expert_weights": fi.convert_weights(fi.cutlass_fused_moe, **given)}
+    for by_position, changes in ((True, {}), (False, {}), (False, converted)):
+        out, *others = call(fi.cutlass_fused_moe, by_position, **given | changes)
         error = row_error(out, moe.reference_experts(real, ids, scales, experts))
         assert error < (FP8_TOLERANCE if "fp8" in kind else TOLERANCE) and len(others) == 3
 
 
-def test_weights_are_converted_once_and_freed_with_their_source(device, monkeypatch):
-    made, prepare = [], moe.prepare
-    monkeypatch.setattr(moe, "prepare", lambda *given: made.append(prepare(*given)) or made[-1])
-    given = CORE | mxint4_block_scale(device)[2] | deepseek(device)[2]
-    for _ in range(3):
-        new_view = {"gemm1_weights": given["gemm1_weights"][:]}
-        [before] = call(fi.trtllm_mxint4_block_scale_moe, **given | new_view)
-    assert len(made) == 2
-    given["gemm2_weights_scale"].mul_(2)
-    assert torch.equal(call(fi.trtllm_mxint4_block_scale_moe, **given)[0], before * 2)
-    copies = [weakref.ref(prepared.data) for prepared in made]
-    del made[:], given, new_view
-    assert [copy() for copy in copies] == [None] * 3
+def result(function, **given):
+    out = call(function, **given)
+    return out[0] if isinstance(out, list) else out
 
 
-def test_weights_used_in_place_are_not_kept_alive(device):
-    known = len(memory._kept)
-    given = CORE | fp8_block_scale(device)[2] | deepseek(device)[2]
-    call(fi.trtllm_fp8_block_scale_moe, **given)
-    assert len(memory._kept) == known + 1
-    del given
-    assert len(memory._kept) == known
+def layer_tensors(given):
+    return {name: t for name, t in given.items() if name.startswith(("gemm", "output"))}
+
+
+def unlike(given):
+    """The same layer with its experts in another order."""
+    flipped = {name: t.view(torch.uint8).view(LOCAL, -1).flip(0) for name, t in given.items()}
+    return {name: flipped[name].view(t.dtype).view(t.shape) for name, t in given.items()}
+
+
+@pytest.mark.parametrize(("case", "options"), CASES)
+def test_an_update_that_torch_does_not_see_reaches_calls_and_graphs(device, case, options):
+    function = getattr(fi, f"trtllm_{case.__name__}_moe")
+    given = CORE | case(device, *options)[2] | deepseek(device)[2]
+    given |= {name: t.contiguous() for name, t in layer_tensors(given).items()}
+    new, before = unlike(layer_tensors(given)), result(function, **given)
+    expected = result(function, **given | new)
+    assert row_error(before, expected) > 0.5
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = result(function, **given)
+    for name, tensor in new.items():
+        given[name].data.copy_(tensor)
+    assert torch.equal(result(function, **given), expected)
+    if device == "cuda":
+        graph.replay()
+        assert torch.equal(replayed, expected)
+
+
+@pytest.mark.parametrize(("case", "options"), CASES)
+def test_the_layer_gets_the_callers_own_tensors_and_keeps_none(monkeypatch, case, options):
+    function, seen = getattr(fi, f"trtllm_{case.__name__}_moe"), []
+    monkeypatch.setattr(moe, "fused_moe", lambda x, logits, experts, *_, **__: seen.append(experts))
+    given = CORE | case("cpu", *options)[2] | deepseek("cpu")[2]
+    for _ in range(2):
+        views = {name: t[:] for name, t in layer_tensors(given).items()}
+        call(function, **given | views)
+        assert set(map(id, seen.pop().flat.tensors)) == set(map(id, views.values()))
+    memory = [weakref.ref(t.untyped_storage()) for t in views.values()]
+    del given, views
+    assert not any(each() for each in memory)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "options"), CASES)
+def test_a_call_allocates_less_than_a_copy_and_leaves_nothing(case, options):
+    function = getattr(fi, f"trtllm_{case.__name__}_moe")
+    given = CORE | case("cuda", *options)[2] | deepseek("cuda")[2]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(function, **given)
+    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.max_memory_allocated() - before < given["gemm2_weights"].nbytes / 2
+
+
+@pytest.mark.parametrize(("case", "options"), CASES)
+def test_converted_weights_are_a_copy_that_the_call_and_a_layer_take(device, case, options):
+    (x, experts, given), (logits, routing, how) = case(device, *options), deepseek(device)
+    function, given = getattr(fi, f"trtllm_{case.__name__}_moe"), CORE | given | how
+    expected = moe.reference(x, logits, experts, routing)
+    ours = call(converter(function), **given)
+    for tensor in layer_tensors(given).values():
+        tensor.zero_()
+    assert isinstance(ours.down, torch.Tensor | moe.Quantized | moe.Prepared)
+    given |= dict.fromkeys(layer_tensors(given)) | {"gemm1_weights": ours}
+    tolerance = FP8_TOLERANCE if "fp8" in case.__name__ else TOLERANCE
+    assert row_error(result(function, **given), expected) < tolerance
+    if given["hidden_states"] is x:
+        assert row_error(moe.Layer(ours, routing)(x, logits), expected) < tolerance
+
+
+def converter(function):
+    return functools.wraps(function)(functools.partial(fi.convert_weights, function))
+
+
+def test_mxfp4_takes_scalars(device):
+    given = CORE | fp4_block_scale(device, "mxfp4")[2] | deepseek(device)[2] | {"gemm2_bias": None}
+    plain, two = (
+        result(fi.trtllm_fp4_block_scale_moe, **given),
+        torch.full((LOCAL,), 2.0).to(device),
+    )
+    given |= {"output1_scale_scalar": two, "output2_scale_scalar": two}
+    assert row_error(result(fi.trtllm_fp4_block_scale_moe, **given), plain * 4) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("gemm1_weights", lambda t: t[1:], "gemm1_weights is .*not 8 experts"),
+        ("gemm2_weights", lambda t: t[:, :-16], "gemm2_weights: .*multiple of 32 rows"),
+        ("gemm2_weights_scale", lambda t: t[:, :-512], "gemm2_weights: its scales do not fit"),
+        ("gemm1_weights_scale", lambda t: None, "gemm1_weights_scale must be a tensor"),
+        ("output2_scale_scalar", lambda t: t[:3], r"gemm2_weights: unit must be \[8\]"),
+    ],
+)
+def test_weights_that_do_not_fit_are_named(name, change, words):
+    given = CORE | fp4_block_scale("cpu")[2] | deepseek("cpu")[2]
+    with pytest.raises((TypeError, ValueError), match=words):
+        call(fi.trtllm_fp4_block_scale_moe, **given | {name: change(given[name])})
 
 
 @pytest.mark.parametrize(

@@ -156,14 +156,16 @@ def test_geglu_with_an_alpha(device, alpha):
     assert row_error(call(fi.trtllm_fp4_block_scale_moe, **given)[0], expected) < TOLERANCE
 
 
-def test_geglu_without_a_global_scale_takes_only_ones(device):
+@pytest.mark.parametrize("alpha", [1.0, 0.25])
+def test_geglu_with_an_alpha_and_no_global_scale(device, alpha):
     x, experts, given = bf16(device)
     logits, routing, how = deepseek(device)
     given |= CORE | how | {"activation_type": fi.ActivationType.Geglu}
-    with pytest.raises(NotImplementedError, match="gemm1_alpha must be all ones"):
-        call(fi.trtllm_bf16_moe, **given)
-    out = call(fi.trtllm_bf16_moe, **given | {"gemm1_alpha": torch.ones(LOCAL, device=device)})
-    experts = Experts.bf16(experts.gate_up, experts.down, activation=Activation.geglu(), **SHARD)
+    given["gemm1_alpha"] = torch.full((LOCAL,), alpha, device=device)
+    # g * Phi(alpha * g) * up is gelu(alpha * g) * (alpha * up) / alpha ** 2.
+    scaled = (experts.gate_up * alpha, experts.down / alpha**2)
+    experts = Experts.bf16(*scaled, activation=Activation.geglu(), **SHARD)
+    out = call(fi.trtllm_bf16_moe, **given)
     assert row_error(out, moe.reference(x, logits, experts, routing)) < TOLERANCE
 
 
@@ -220,7 +222,7 @@ def padded(weights, by):
     [
         pytest.param(lambda w: padded(w, 64), True, id="padded rows"),
         pytest.param(lambda w: padded(w, 1), False, id="unaligned rows"),
-        pytest.param(lambda w: w.mT.contiguous().mT, False, id="transposed"),
+        pytest.param(lambda w: w.mT.contiguous().mT, None, id="transposed"),
     ],
 )
 def test_weights_that_are_not_contiguous(device, handed, call_of, strided, in_place):
@@ -236,7 +238,11 @@ def test_weights_that_are_not_contiguous(device, handed, call_of, strided, in_pl
 
     expected = run()
     given |= {name.format(i): strided(given[name.format(i)]) for i in (1, 2)}
-    assert torch.equal(run(), expected)
+    if in_place is None:  # only 16-bit weights have kernels for that, which sum in another order
+        in_place = call_of == "cutlass"
+        assert row_error(run(), expected) < TOLERANCE
+    else:
+        assert torch.equal(run(), expected)
     down, read = given[name.format(2)], handed[-1][0].down.data
     assert (read.data_ptr() == down.data_ptr()) == in_place
     memory = weakref.ref(read.untyped_storage())

@@ -1,5 +1,9 @@
+import gc
+import weakref
+
 import pytest
 import torch
+from torch.nn.utils import parametrize
 
 from cubin_loader import moe
 from cubin_loader.moe.testing.check import row_error
@@ -19,6 +23,7 @@ FAMILIES = {
     "granitemoe": {},
 }
 BF16_ERROR = 0.02  # both sides round, and the eager one at every step
+BF16, FP8_ERROR = torch.bfloat16, 0.06
 
 
 def load(folder, implementation, device):
@@ -53,7 +58,8 @@ def test_the_logits_of_eager_experts_before_and_after_an_update(device, family, 
         experts_of(ours).gate_up_proj.data_ptr(),
     )
     assert differs_by(ours, theirs, tokens) < BF16_ERROR
-    assert (experts_of(ours).gate_up_proj.data_ptr() == first) == (family != "gpt_oss")
+    assert experts_of(ours).gate_up_proj.data_ptr() == first
+    assert all(parameter.is_contiguous() for parameter in ours.parameters())
     experts_of(ours).down_proj.data.neg_()
     assert differs_by(ours, theirs, tokens) > 0.2
     ours.save_pretrained(tmp_path / "again")
@@ -84,25 +90,156 @@ def test_generate_with_the_static_cache(device, tmp_path):
     assert errors.median() < BF16_ERROR  # rounding in attention can change a token's experts
 
 
-@pytest.mark.parametrize("block", [(128, 128), None])
-def test_the_fp8_registry(device, block):
+def fp8_module(device, block, scale_type=torch.float32, scheme="dynamic"):
     fp8, hook = transformers.integrations.finegrained_fp8, transformers.integrations.moe
     config = transformers.Qwen3MoeConfig(hidden_size=512, moe_intermediate_size=1024, num_experts=4)
     config._experts_implementation = "cubin_loader"
     own = type("Experts", (fp8.FP8Experts,), {})
     kind = hook.use_experts_implementation(own, experts_interface=fp8.ALL_FP8_EXPERTS_FUNCTIONS)
-    module, weights = kind(config, block_size=block).to(device), []
+    module = kind(config, block_size=block, activation_scheme=scheme).to(device)
+    for name, parameter in module.named_parameters():
+        if name.endswith("_proj"):
+            parameter.copy_(torch.randn(parameter.shape) * 50)
+        elif name.endswith("_inv"):
+            parameter.data = (torch.rand_like(parameter) * 3 + 1).div(2000).to(scale_type)
+        else:
+            parameter.data = (torch.rand_like(parameter) + 1).to(scale_type if block else BF16)
+    return module
+
+
+def by_hand(module, x, ids, shares):
+    pair = []
     for name in ("gate_up_proj", "down_proj"):
-        codes, scale = getattr(module, name), getattr(module, f"{name}_scale_inv")
-        dense = torch.randn(codes.shape, device=device) / 24
-        weights.append(moe.quantize(dense, "fp8_block" if block else "fp8_tensor"))
-        codes.copy_(weights[-1].data), scale.copy_(weights[-1].scale)
-    x, shares = torch.randn(9, 512, device=device).bfloat16(), torch.rand(9, 3, device=device)
-    ids = torch.tensor([[0, 3, 4]] * 9, device=device)  # 4 is how transformers skips a slot
-    expected = moe.reference_experts(x, ids, shares, moe.Experts.quantized(*weights))
-    for factor in (1, 2):
-        assert row_error(module(x, ids, shares), expected * factor) < 0.06
-        module.down_proj_scale_inv.data.mul_(2)
+        codes, scale = getattr(module, name).float(), getattr(module, f"{name}_scale_inv").float()
+        for axis in (1, 2):
+            scale = scale.repeat_interleave(codes.shape[axis] // scale.shape[axis], axis)
+        pair.append((codes * scale).bfloat16())
+    return moe.reference_experts(x, ids, shares, moe.Experts.bf16(*pair))
+
+
+def slots(device, tokens=9):
+    x, shares = torch.randn(tokens, 512, device=device), torch.rand(tokens, 3, device=device)
+    # 4 is how transformers skips a slot.
+    return x.bfloat16(), torch.tensor([[0, 3, 4]] * tokens, device=device), shares
+
+
+@pytest.mark.parametrize(
+    ("block", "scale_type", "scheme"),
+    [
+        ((128, 128), torch.float32, "dynamic"),
+        ((128, 128), BF16, "dynamic"),
+        ((128, 128), torch.float8_e8m0fnu, "dynamic"),
+        (None, torch.float32, "dynamic"),
+        (None, BF16, "static"),
+    ],
+)
+@pytest.mark.parametrize("tokens", [3, 60])
+def test_fp8_scales_are_read_as_they_are_at_each_call(device, block, scale_type, scheme, tokens):
+    module, batch = fp8_module(device, block, scale_type, scheme), slots(device, tokens)
+    before = module(*batch)
+    assert row_error(before, by_hand(module, *batch)) < FP8_ERROR
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = module(*batch)
+    for name, scale in module.named_parameters():
+        if "scale" in name:
+            scale.data.copy_(scale.float().flip(0) * 2)
+    after = module(*batch)
+    assert row_error(after, by_hand(module, *batch)) < FP8_ERROR < row_error(before, after)
+    if device == "cuda":
+        graph.replay()
+        assert torch.equal(replayed, after)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_static_input_scale_is_the_largest_of_the_moment():
+    with torch.no_grad():
+        module = fp8_module("cuda", None, scheme="static")
+        for tokens in (3, 60):
+            batch, scale = slots("cuda", tokens), module.gate_up_proj_activation_scale
+            scale.fill_(1e-4)  # at which nearly every input saturates
+            assert row_error(module(*batch), by_hand(module, *batch)) > 0.5
+            scale.data[2] = 1  # an expert that no token has chosen
+            assert row_error(module(*batch), by_hand(module, *batch)) < FP8_ERROR
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_each_lora_adapter_gives_its_own_logits(device, family, tmp_path):
+    peft, folder = pytest.importorskip("peft"), saved(family, tmp_path)
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    options = {"target_modules": [], "target_parameters": targets, "init_lora_weights": False}
+    models = {name: load(folder, name, device) for name in ("cubin_loader", "eager")}
+    tokens, logits = torch.randint(64, (1, 40), device=device), []
+    for seed in (1, 2):
+        for name, model in models.items():
+            torch.manual_seed(seed)
+            adapted = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, **options))
+            logits.append(adapted.eval()(tokens).logits[0].float())
+            models[name] = adapted.unload()
+    assert max(row_error(*logits[:2]), row_error(*logits[2:])) < 2 * BF16_ERROR
+    assert row_error(logits[1], logits[3]) > 0.1
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_weights_that_are_worked_out_at_each_call(device, family, tmp_path):
+    """That is how peft adapts them, and it needs no peft."""
+
+    class Times(torch.nn.Module):
+        factor = 1
+
+        def forward(self, weight):
+            return weight * self.factor
+
+    folder, tokens = saved(family, tmp_path), torch.randint(64, (1, 20), device=device)
+    models = [load(folder, name, device) for name in ("cubin_loader", "eager")]
+    for model in models:
+        parametrize.register_parametrization(experts_of(model), "down_proj", Times())
+    for Times.factor in (1, -2):
+        assert differs_by(*models, tokens) < BF16_ERROR
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_model_that_moves_leaves_nothing_behind(device, compiled, tmp_path):
+    folder, tokens = saved("gpt_oss", tmp_path), torch.randint(64, (1, 20), device=device)
+    ours, theirs = (load(folder, name, device) for name in ("cubin_loader", "eager"))
+    torch.compiler.reset()
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    run(tokens)
+    memory = [weakref.ref(p.untyped_storage()) for p in experts_of(ours).parameters()]
+    for model in (ours, theirs):
+        model.to("cpu", torch.float16)
+    gc.collect()
+    assert not any(each() for each in memory)
+    for model in (ours, theirs):
+        experts_of(model.to(device)).down_proj_bias.neg_()
+    assert differs_by(run, theirs, tokens) < BF16_ERROR
+
+
+def test_a_bias_that_alone_changes_its_type(device, tmp_path):
+    module = experts_of(load(saved("gpt_oss", tmp_path), "cubin_loader", device))
+    x, ids, shares = slots(device)
+    before = module(x[:, :256], ids, shares)
+    module.down_proj_bias.data = module.down_proj_bias.float()
+    assert torch.equal(module(x[:, :256], ids, shares), before)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, BF16, torch.float16])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_autocast(device, family, weights, tmp_path):
+    folder, (x, ids, shares) = saved(family, tmp_path), slots(device)
+    ours, theirs = (experts_of(load(folder, name, device)) for name in ("cubin_loader", "eager"))
+    batch = (x[:, :256].float(), ids % 4, shares)
+    with torch.autocast(device, BF16):
+        out = ours.to(weights)(*batch)
+    assert out.dtype == torch.float32 and row_error(out, theirs.float()(*batch)) < BF16_ERROR
+
+
+def test_autocast_with_fp8(device):
+    module, (x, ids, shares) = fp8_module(device, (128, 128)), slots(device)
+    with torch.autocast(device, BF16):
+        out = module(x.float(), ids, shares)
+    assert out.dtype == torch.float32 and row_error(out, module(x, ids, shares)) < BF16_ERROR
 
 
 @pytest.mark.parametrize(

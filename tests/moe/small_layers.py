@@ -10,7 +10,7 @@ import torch
 
 from cubin_loader import moe, open_pack
 from cubin_loader.moe.testing.check import scheme_for
-from cubin_loader.moe.testing.samples import random_experts, random_states
+from cubin_loader.moe.testing.samples import as_foreign, random_experts, random_states, transposed
 
 made = cache(random_experts)
 pack, count = open_pack("moe", allow_quirks=["unordered-sum"]), 0
@@ -22,8 +22,13 @@ for name in pack.preload():
     hidden, intermediate = (size + -size % step for size in (208, 72))
     if "scale_run" in entry.requires:
         intermediate = 192
+    weights = entry.attributes.get("weights", "")
+    if weights.endswith("_rows"):
+        hidden, intermediate = 224, 96
     shard = {"expert_offset": 1, "total_experts": 5}
     experts = made(3, hidden, intermediate, dtype, bias=True, scheme=scheme, **shard)
+    if weights.endswith(("_rows", "_transposed")):
+        experts = as_foreign(experts, 32) if weights.endswith("_rows") else transposed(experts)
     fused = bool(entry.attributes.get("fused_finalize"))
     options = {"pack": pack, "force": (name,), "fuse_finalize": fused}
     for tokens in (17 if entry.op == "scatter" else 1, 10 if "slots" in entry.requires else 411):

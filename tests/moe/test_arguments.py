@@ -72,7 +72,10 @@ CALLS = [
     ("contradicts finalize=False", lambda: layer(finalize=False, fuse_finalize=True)),
     ("force takes a tuple", lambda: layer(force="combine_bf16_sm90")),
     ("pack must be moe-", lambda: layer(pack=open_pack("example"))),
-    ("gate_up is used in place", lambda: layer(experts=Experts(GATE_UP.mT, DOWN))),
+    (
+        "gate_up is used in place",
+        lambda: layer(experts=Experts(GATE_UP.repeat(1, 1, 2)[..., ::2], DOWN)),
+    ),
     ("down_bias is a negated", lambda: layer(experts=Experts(GATE_UP, DOWN, down_bias=NEGATED))),
     ("topk_ids must be torch.int32", lambda: moe.fused_experts(X, WEIGHTS, IDS, EXPERTS)),
     ("topk_weights must be", lambda: moe.fused_experts(X, IDS, WEIGHTS[:, :1], EXPERTS)),

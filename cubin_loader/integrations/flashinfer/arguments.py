@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cubin_loader import moe
 from cubin_loader.integrations.flashinfer.tllm_enums import ActivationType, RoutingMethodType
+from cubin_loader.moe.molds import Named, molded
 
 _FUNCTIONS: dict[int, Any] = {
     ActivationType.Gelu: "gelu",
@@ -48,7 +49,7 @@ _IDLE = {
 
 class Arguments:
     def __init__(self, function: Callable[..., object], given: dict[str, Any]) -> None:
-        self._function, self._left = function, given
+        self.function, self._left = function, given
 
     def take(self, name: str, absent: Any = None) -> Any:
         """`absent` is for a function that has no such parameter."""
@@ -57,15 +58,17 @@ class Arguments:
     def refusal(self, name: str, value: object) -> NotImplementedError:
         shown = "a tensor" if isinstance(value, Tensor) else repr(value)
         return NotImplementedError(
-            f"{self._function.__name__} does not support {name}={shown} here, "
+            f"{self.function.__name__} does not support {name}={shown} here, "
             "or it has no meaning beside the other arguments"
         )
 
     def finish(self) -> None:
         self.take("tune_max_num_tokens")  # it only bounds FlashInfer's tuning
-        defaults = _defaults(self._function)
+        defaults = _defaults(self.function)
         for name, value in self._left.items():
-            idle = (None, defaults[name], *_IDLE.get(name, ()))
+            if value is None:
+                continue
+            idle = (defaults[name], *_IDLE.get(name, ()))
             if isinstance(value, Tensor) or value not in idle:
                 raise self.refusal(name, value)
 
@@ -83,16 +86,17 @@ class Arguments:
         choices: dict[str, Any] = {"normalize": normalize, "scale_input": scale_input}
         if method == RoutingMethodType.SigmoidRenorm:
             choices["normalize"] = self.take("norm_topk_prob", True)
+        bias = None
         if bias_on:
             scale = self.take("routed_scaling_factor")
-            choices |= {"bias": self.take("routing_bias"), "bias_on": bias_on}
+            bias, choices["bias_on"] = self.take("routing_bias"), bias_on
             choices["scale"] = 1.0 if scale is None else scale
         if method == RoutingMethodType.DeepSeekV3:
             choices |= {
                 "groups": self.take("n_group") or 1,
                 "top_groups": self.take("topk_group") or 1,
             }
-        return moe.Routing(top_k, score, **choices)
+        return molded(_routing, (top_k, score, *choices.items()), {"bias": bias})
 
     def given_routing(self, top_k: int) -> tuple[Tensor, Tensor]:
         for name in ("routing_method_type", "routing_bias", "n_group", "topk_group"):
@@ -103,10 +107,15 @@ class Arguments:
             if given.dtype != torch.int32:
                 raise TypeError("topk_ids must be packed int32, or a tuple of ids and weights")
             halves = given.contiguous().view(torch.int16)
-            given = halves[:, 1::2].int(), halves[:, ::2].view(torch.bfloat16)
+            given = halves[:, 1::2].int(), halves[:, ::2].contiguous().view(torch.bfloat16)
         if given[0].shape[-1] != top_k:
             raise ValueError(f"topk_ids has {given[0].shape[-1]} columns, and top_k is {top_k}")
         return given[0], given[1]
+
+
+def _routing(settings: tuple[Any, ...], given: Named) -> moe.Routing:
+    top_k, score, *choices = settings
+    return moe.Routing(top_k, score, bias=given["bias"], **dict(choices))
 
 
 @cache

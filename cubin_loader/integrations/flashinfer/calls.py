@@ -35,7 +35,7 @@ def trtllm_bf16_moe(
     output: Tensor | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_bf16_moe, "bf16", locals())
+    return adapter.run(trtllm_bf16_moe, locals())
 
 
 def trtllm_bf16_routed_moe(
@@ -66,7 +66,7 @@ def trtllm_bf16_routed_moe(
     output: Tensor | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_bf16_routed_moe, "bf16", locals())
+    return adapter.run(trtllm_bf16_routed_moe, locals())
 
 
 def trtllm_fp8_per_tensor_scale_moe(
@@ -98,7 +98,7 @@ def trtllm_fp8_per_tensor_scale_moe(
     gemm1_clamp_limit: Tensor | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_fp8_per_tensor_scale_moe, "fp8_tensor", locals())
+    return adapter.run(trtllm_fp8_per_tensor_scale_moe, locals())
 
 
 def trtllm_fp8_per_tensor_scale_routed_moe(
@@ -129,7 +129,7 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
     gemm1_clamp_limit: Tensor | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_fp8_per_tensor_scale_routed_moe, "fp8_tensor", locals())
+    return adapter.run(trtllm_fp8_per_tensor_scale_routed_moe, locals())
 
 
 def trtllm_fp8_per_channel_scale_moe(
@@ -161,7 +161,7 @@ def trtllm_fp8_per_channel_scale_moe(
     norm_topk_prob: bool = True,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_fp8_per_channel_scale_moe, "fp8_channel", locals())
+    return adapter.run(trtllm_fp8_per_channel_scale_moe, locals())
 
 
 def trtllm_fp8_per_channel_scale_routed_moe(
@@ -192,7 +192,7 @@ def trtllm_fp8_per_channel_scale_routed_moe(
     activation_type: int = 3,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_fp8_per_channel_scale_routed_moe, "fp8_channel", locals())
+    return adapter.run(trtllm_fp8_per_channel_scale_routed_moe, locals())
 
 
 def trtllm_fp8_block_scale_moe(
@@ -234,7 +234,7 @@ def trtllm_fp8_block_scale_moe(
     gemm2_bias: Tensor | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_fp8_block_scale_moe, "fp8_block", locals())
+    return adapter.run(trtllm_fp8_block_scale_moe, locals())
 
 
 def trtllm_fp8_block_scale_routed_moe(
@@ -271,4 +271,4 @@ def trtllm_fp8_block_scale_routed_moe(
     valid_intermediate_size: int | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
-    return adapter.run(trtllm_fp8_block_scale_routed_moe, "fp8_block", locals())
+    return adapter.run(trtllm_fp8_block_scale_routed_moe, locals())

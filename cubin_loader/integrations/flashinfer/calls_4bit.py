@@ -50,7 +50,7 @@ def trtllm_fp4_block_scale_moe(
     localized_sm_count: int | None = None,
     fc2_input_out: Tensor | None = None,
 ) -> list[Tensor]:
-    return list(adapter.run(trtllm_fp4_block_scale_moe, "fp4", locals()))
+    return list(adapter.run(trtllm_fp4_block_scale_moe, locals()))
 
 
 def trtllm_fp4_block_scale_routed_moe(
@@ -98,7 +98,7 @@ def trtllm_fp4_block_scale_routed_moe(
     localized_sm_count: int | None = None,
     fc2_input_out: Tensor | None = None,
 ) -> list[Tensor]:
-    return list(adapter.run(trtllm_fp4_block_scale_routed_moe, "fp4", locals()))
+    return list(adapter.run(trtllm_fp4_block_scale_routed_moe, locals()))
 
 
 def trtllm_mxint4_block_scale_moe(
@@ -131,7 +131,7 @@ def trtllm_mxint4_block_scale_moe(
     valid_intermediate_size: int | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> list[Tensor]:
-    return list(adapter.run(trtllm_mxint4_block_scale_moe, "int4", locals()))
+    return list(adapter.run(trtllm_mxint4_block_scale_moe, locals()))
 
 
 def trtllm_mxint4_block_scale_routed_moe(
@@ -162,4 +162,4 @@ def trtllm_mxint4_block_scale_routed_moe(
     valid_intermediate_size: int | None = None,
     workspace_buffer: Tensor | None = None,
 ) -> list[Tensor]:
-    return list(adapter.run(trtllm_mxint4_block_scale_routed_moe, "int4", locals()))
+    return list(adapter.run(trtllm_mxint4_block_scale_routed_moe, locals()))

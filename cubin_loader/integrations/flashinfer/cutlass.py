@@ -1,25 +1,23 @@
 """`cutlass_fused_moe`, on `cubin_loader.moe`. Its weights are not shuffled."""
 
-import dataclasses
-from collections.abc import Sequence
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cubin_loader import Pack, moe, open_pack
-from cubin_loader.integrations.flashinfer.adapter import (
-    experts_of,
-    quantized_states,
-    require_ones,
-    usable_workspace,
-)
+from cubin_loader.integrations.flashinfer.adapter import quantized_states, usable_workspace
 from cubin_loader.integrations.flashinfer.arguments import Arguments
 from cubin_loader.integrations.flashinfer.tllm_enums import ActivationType
-from cubin_loader.integrations.flashinfer.weights import Stored
+from cubin_loader.integrations.flashinfer.weights import Stored, detached
+from cubin_loader.moe.arguments import aligned
 from cubin_loader.moe.experts import Weights
 from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.layouts import lies_readably
+from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.kernels import PACK
+from cubin_loader.moe.molds import Named, molded
 
 _CONSTANTS = ("alpha", "beta", "limit")
 
@@ -74,45 +72,30 @@ def cutlass_fused_moe(
     return _run(Arguments(cutlass_fused_moe, locals()))
 
 
+class _Layer(NamedTuple):
+    """All of a call's weights but the tensors."""
+
+    function: Any
+    gated: bool
+    dtype: torch.dtype
+    ep_rank: int
+    ep_size: int
+    hidden: int
+    blocks: bool  # of FP8 scales
+    mxfp4: bool
+    quantized: bool  # whether the input is
+
+
 def _run(arguments: Arguments) -> list[Tensor]:
-    take, (activation, gated) = arguments.take, arguments.activation()
-    x, ids, weights = take("input"), take("token_selected_experts"), take("token_final_scales")
-    swizzled, quantized = take("swizzled_input_sf"), x.dtype in (E4M3, torch.uint8)
-    stored = [take("fc1_expert_weights"), take("fc2_expert_weights"), *(take("quant_scales") or ())]
-    mxfp4 = x.dtype == E4M3 and stored[0].dtype == torch.int64 and take("use_mxfp8_act_scaling")
-    x = quantized_states(x, take("input_sf") if mxfp4 or x.dtype == torch.uint8 else None, swizzled)
-    extras = {key: take(f"swiglu_{key}") for key in _CONSTANTS}
-    if (activation, gated) != ("silu", True):  # FlashInfer reads them for SwiGLU alone
-        extras = {}
-    extras |= {"gate_up_bias": take("fc1_expert_biases"), "down_bias": take("fc2_expert_biases")}
+    take, (x, experts) = arguments.take, operands(arguments)
+    ids, weights = take("token_selected_experts"), take("token_final_scales")
     take("enable_alltoall")  # it only excuses us from zeroing tokens that have no expert here
-    take("tp_size")  # a rank's slices are its whole weights here
-    if take("tp_rank"):  # the ranks' sum must have this bias once
-        del extras["down_bias"]
-    extras = {name: tensor for name, tensor in extras.items() if tensor is not None}
-    local, blocks = len(stored[0]), take("use_deepseek_fp8_block_scale")
-    fields = {
-        "dtype": take("output_dtype"),
-        "layout": "up_first" if gated else "gate_first",
-        "expert_offset": local * take("ep_rank"),
-        "total_experts": local * take("ep_size"),
-    }
     options = {"out": take("output"), "pdl": take("enable_pdl") is not False}
     workspace = take("workspace_buffer")
-    if take("use_fused_finalize"):
+    transposed = isinstance(experts.down, Tensor) and experts.down.stride(2) != 1
+    if take("use_fused_finalize") and not transposed:  # for which no kernel does that
         options |= {"fuse_finalize": True, "pack": _pack_with_atomics()}
     arguments.finish()
-
-    def make(pair: Sequence[Tensor]) -> moe.Experts:
-        aliases = {name: tensor.data for name, tensor in extras.items()}
-        constants = {key: aliases.pop(key) for key in _CONSTANTS if key in aliases}
-        chosen = moe.Activation(activation, gated=gated, **constants)
-        ours = _weights(pair, stored[2:], x.shape[1], gated, blocks, quantized, mxfp4)
-        return moe.Experts(*ours, activation=chosen, **fields | aliases)
-
-    label = (activation, gated, blocks, quantized, mxfp4, *fields.values(), *extras)
-    in_place = stored[0].dtype != torch.int64
-    experts = experts_of(label, stored[:2], [*stored[2:], *extras.values()], in_place, make)
     options["workspace"] = usable_workspace(workspace, x.shape[0], ids.shape[-1], experts)
     weights = torch.ones_like(ids, dtype=torch.float32) if weights is None else weights
     out = moe.fused_experts(x, ids, weights, experts, **options)
@@ -120,40 +103,77 @@ def _run(arguments: Arguments) -> list[Tensor]:
     return [out, ids.new_empty(0), weights.new_empty(0), ids.new_empty(0)]
 
 
-def _weights(
-    pair: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    hidden: int,
-    gated: bool,
-    blocks: bool,
-    quantized: bool,
-    mxfp4: bool,
-) -> tuple[Weights, Weights]:
+def operands(arguments: Arguments) -> tuple[States, moe.Experts]:
+    take, (function, gated) = arguments.take, arguments.activation()
+    x, first, swizzled = take("input"), take("fc1_expert_weights"), take("swizzled_input_sf")
+    ready, quantized = isinstance(first, moe.Experts), x.dtype in (E4M3, torch.uint8)
+    fp4 = getattr(first.down, "format", "") == "mxfp4" if ready else first.dtype == torch.int64
+    mxfp4 = x.dtype == E4M3 and fp4 and take("use_mxfp8_act_scaling")
+    x = quantized_states(x, take("input_sf") if mxfp4 or x.dtype == torch.uint8 else None, swizzled)
+    given = {key: take(f"swiglu_{key}") for key in _CONSTANTS}
+    if (function, gated) != ("silu", True):  # FlashInfer reads them for SwiGLU alone
+        given = {}
+    given |= {"gate_up_bias": take("fc1_expert_biases"), "down_bias": take("fc2_expert_biases")}
+    take("tp_size")  # a rank's slices are its whole weights here
+    if take("tp_rank"):  # the ranks' sum must have this bias once
+        del given["down_bias"]
+    given |= {"first": first, "second": take("fc2_expert_weights")}
+    given |= {f"scale{i}": scale for i, scale in enumerate(take("quant_scales") or ())}
+    ranks, blocks = (take("ep_rank"), take("ep_size")), take("use_deepseek_fp8_block_scale")
+    dtype, hidden = take("output_dtype"), x.shape[1]
+    layer = _Layer(function, gated, dtype, *ranks, hidden, blocks, mxfp4, quantized)
+    return x, first if ready else molded(_make, layer, detached(given))
+
+
+def _make(layer: _Layer, given: Named) -> moe.Experts:
+    constants, local = {key: given[key] for key in _CONSTANTS if key in given}, len(given["first"])
+    return moe.Experts(
+        *_weights(layer, given),
+        dtype=layer.dtype,
+        activation=moe.Activation(layer.function, gated=layer.gated, **constants),
+        layout="up_first" if layer.gated else "gate_first",
+        gate_up_bias=given.get("gate_up_bias"),
+        down_bias=given.get("down_bias"),
+        expert_offset=local * layer.ep_rank,
+        total_experts=local * layer.ep_size,
+    )
+
+
+def _weights(layer: _Layer, given: Named) -> tuple[Weights, Weights]:
     """A dequantizing scale includes that of its input, which must go if we get no codes."""
-    first, second = (tensor.data for tensor in pair)
-    fp4, fp8 = first.dtype == torch.int64, first.dtype == E4M3
-    if len(scales) != (count := 4 if mxfp4 else 6 if fp4 else 2 if blocks else 4 if fp8 else 0):
+    first, second = given["first"], given.get("second")
+    scales = [tensor for name, tensor in given.items() if name.startswith("scale")]
+    fp4, fp8, blocks = first.dtype == torch.int64, first.dtype == E4M3, layer.blocks
+    count = 4 if layer.mxfp4 else 6 if fp4 else 2 if blocks else 4 if fp8 else 0
+    if len(scales) != count:
         raise ValueError(
             f"with {first.dtype} weights, quant_scales needs {count} tensors, not {len(scales)}"
         )
-    if blocks:
-        return moe.Quantized.fp8(first, scales[0].data), moe.Quantized.fp8(second, scales[1].data)
-    if fp8:
-        own = scales[0].data if quantized else scales[0].data / scales[3].data
-        return moe.Quantized.fp8(first, own), moe.Quantized.fp8(
-            second, scales[2].data * scales[1].data
+    if not count:
+        return _readable(first), _readable(second)
+    name = "mxfp4" if layer.mxfp4 else "nvfp4" if fp4 else "fp8"
+    up = Stored("fc1_expert_weights", name, len(first), layer.hidden).of
+    down = Stored("fc2_expert_weights", name, len(first), first.shape[1] >> layer.gated).of
+    if layer.mxfp4:
+        return (
+            up(first, scales[0], global_scale=scales[1]),
+            down(second, scales[2], global_scale=scales[3]),
         )
-    if not fp4:
-        return first, second
-    local, intermediate = len(first), first.shape[1] >> gated
-    of_first, of_second = scales[::2] if mxfp4 else scales[1::3]
-    up = Stored("fc1_expert_weights", local, hidden, gated).four_bit(pair[0], of_first)
-    down = Stored("fc2_expert_weights", local, intermediate).four_bit(pair[1], of_second)
-    if mxfp4:
-        require_ones({"quant_scales[1]": scales[1], "quant_scales[3]": scales[3]})
-        return up, down
-    own = scales[2].data if quantized else scales[2].data * scales[0].data
+    if fp4:
+        of_input = None if layer.quantized else scales[0]
+        return (
+            up(first, scales[1], global_scale=scales[2], multiplier=of_input),
+            down(second, scales[4], global_scale=scales[5], multiplier=scales[3]),
+        )
+    if blocks:
+        return up(first, scales[0]), down(second, scales[1])
     return (
-        dataclasses.replace(up, global_scale=own[:, None]),
-        dataclasses.replace(down, global_scale=(scales[5].data * scales[3].data)[:, None]),
+        up(first, scales[0], divisor=None if layer.quantized else scales[3]),
+        down(second, scales[2], multiplier=scales[1]),
     )
+
+
+def _readable(weights: Any) -> Any:
+    """Weights whose strides the kernels cannot follow are copied, for this call alone."""
+    fits = not isinstance(weights, Tensor) or weights.ndim != 3 or lies_readably(weights)
+    return weights if fits else aligned(weights)

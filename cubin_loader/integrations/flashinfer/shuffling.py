@@ -1,30 +1,18 @@
-"""The orders in which FlashInfer's kernels want their weights, and the way back from them."""
+"""The orders in which FlashInfer's kernels want their weights."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-BLOCK_BYTES = 128  # of K, in the BlockMajorK layout
+from cubin_loader.moe.formats import foreign
+from cubin_loader.moe.formats.foreign import take_rows
+from cubin_loader.moe.formats.states import swizzled
 
 
 def row_order(rows: int, epilogue_tile_m: int | None, gated: bool) -> Tensor:
-    """For each stored row, the plain row that it holds."""
-    order = torch.arange(rows)
-    if gated:
-        order = order.view(2, -1).T.flatten()
-    if epilogue_tile_m is None:
-        return order
-    block = 32 if epilogue_tile_m % 128 == 0 else 16
-    if rows % block:
-        raise ValueError(f"shuffled weights need a multiple of {block} rows, not {rows}")
-    return order.view(-1, 8, block // 8).mT.flatten()
-
-
-def take_rows(tensor: Tensor, order: Tensor, axis: int = 0) -> Tensor:
-    bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    return bits.index_select(axis, order.to(tensor.device)).view(tensor.dtype)
+    shuffle = 0 if epilogue_tile_m is None else 32 if epilogue_tile_m % 128 == 0 else 16
+    return foreign.row_order(rows, shuffle, gated)
 
 
 def get_reorder_rows_for_gated_act_gemm_row_indices(x: Tensor) -> Tensor:
@@ -61,10 +49,7 @@ def convert_to_block_layout(input_tensor: Tensor, blockK: int) -> Tensor:
 
 
 def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Each matrix in padded tiles of 128 rows by 4 columns, all in one dimension."""
-    rows, columns = unswizzled_sf.shape[-2:]
-    padded = functional.pad(unswizzled_sf, (0, -columns % 4, 0, -rows % 128))
-    tiles = padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
+    tiles = swizzled(unswizzled_sf)
     return tiles if out is None else out.copy_(tiles)
 
 

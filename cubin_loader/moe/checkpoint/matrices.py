@@ -63,7 +63,8 @@ def _read(tensors: Tensors, scheme: Scheme, m: Matrix, dtype: torch.dtype, joine
     if m.rows.start % step or (joined and (len(m.rows) % step or scheme.block[0] is None)):
         # Blocks would straddle the joint or the cut, so each row gets its own scales.
         scale = scale[torch.tensor(m.rows) // step - m.rows.start // step]
-    parts = {"data": data, "scale": scale}
+    # FP8's kernels are fastest with scales in fp32, and these are ours to convert.
+    parts = {"data": data, "scale": scale.float() if scheme.format == "fp8" else scale}
     if scheme.global_scale:
         overall = _slice(tensors, m, m.name(scheme.global_scale), (None, None)).float()[0]
         overall = 1 / overall if scheme.global_divides else overall

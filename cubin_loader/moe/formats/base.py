@@ -26,7 +26,7 @@ class Format:
     scale_types: ClassVar[tuple[torch.dtype, ...]]
     schemes: ClassVar[Mapping[str, int]]  # of `quantize`, each with the step that k comes in
     size_step: ClassVar[int] = 8  # of the hidden and intermediate sizes
-    codes_per_byte: ClassVar[int] = 1
+    bits: ClassVar[int] = 16  # of a code
     extras: ClassVar[tuple[str, ...]] = ()  # the optional tensors that it has
     packed: ClassVar[bool] = False  # `prepare` repacks it; otherwise it is read where it lies
     fp8_tokens: ClassVar[bool] = False  # its kernels may quantize their inputs
@@ -41,6 +41,10 @@ class Format:
 
     def encode(self, values: Tensor, scheme: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """One matrix of `dtype`, given in fp32, as the arguments of this format's constructor."""
+        raise NotImplementedError
+
+    def blocks(self, n: int, k: int) -> tuple[int, int]:
+        """How many there are down and across, where scales may be for blocks."""
         raise NotImplementedError
 
     def scale_type_for(self, dtype: torch.dtype) -> torch.dtype | None:

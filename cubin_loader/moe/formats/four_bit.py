@@ -12,12 +12,14 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
 
 class FourBit(Format):
     code_type = torch.uint8
-    codes_per_byte = 2
+    bits = 4
     packed = True
     group: ClassVar[int]  # the codes that share a scale
     larger_groups: ClassVar[bool] = False  # any multiple of `group` will do
     # For each of the four packed codes in 16 bits: where its low three bits lie, and its high bit.
     places: ClassVar[tuple[tuple[int, ...], ...]] = ((6, 0, 3, 10), (15, 9, 13, 14))
+    foreign_flips: ClassVar[int] = 0  # the bits of a byte in which foreign codes differ from ours
+    decoding_in_rows: ClassVar[float] = 1.5  # its work, against that of prepared weights
 
     def check(self, weights: Any) -> None:
         (_, n, k), step = weights.shape, self.group

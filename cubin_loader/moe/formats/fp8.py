@@ -1,4 +1,4 @@
-"""E4M3, with a scale for each expert, row or block."""
+"""E4M3, with a scale for each expert, half, row or block."""
 
 from types import MappingProxyType
 from typing import Any
@@ -17,24 +17,35 @@ FP8_GROUP = 128  # the side of a block, and the channels of a token that share a
 class Fp8(Format):
     name = "fp8"
     code_type = E4M3
-    scale_types = (torch.float32,)
+    bits = 8
+    scale_types = (*arguments.FLOATS, torch.float8_e8m0fnu)
     schemes = MappingProxyType({"fp8_block": 1, "fp8_channel": 1, "fp8_tensor": 1})
     size_step = 16
     extras = ("input_scale",)
     fp8_tokens = True
 
     def check(self, weights: Any) -> None:
-        (experts, n, k), (rows, columns) = weights.shape, self.check_scale(weights, "rows")
-        blocks = [ceil_div(n, FP8_GROUP), ceil_div(k, FP8_GROUP)]
-        if rows not in (1, n, blocks[0]) or columns not in (1, blocks[1]):
+        (experts, n, k), scale = weights.shape, weights.scale
+        blocks = rows, columns = self.blocks(n, k)
+        if getattr(scale, "ndim", 0) == 2:
+            arguments.check_tensor("scale", scale, self.scale_types, (experts, 2), weights.device)
+        else:
+            rows, columns = self.check_scale(weights, "rows")
+        if (rows not in (1, n, blocks[0]) and not weights.by_halves) or columns not in (
+            1,
+            blocks[1],
+        ):
             raise ValueError(
                 f"scale is {list(weights.scale.shape)}, and blocks of 128 x 128 need "
                 f"{[experts, *blocks]}"
             )
         if (static := weights.input_scale) is not None:
             arguments.check_tensor(
-                "input_scale", static, [torch.float32], [experts], weights.device
+                "input_scale", static, arguments.FLOATS, [experts], weights.device
             )
+
+    def blocks(self, n: int, k: int) -> tuple[int, int]:
+        return ceil_div(n, FP8_GROUP), ceil_div(k, FP8_GROUP)
 
     def decode(self, data: Tensor, scale: Tensor) -> Tensor:
         return scaled(data.float(), scale.float(), FP8_GROUP)
@@ -53,7 +64,7 @@ def quantize_groups(x: Tensor, fixed_scale: Tensor | None = None) -> tuple[Tenso
     """Rows as E4M3, with a scale for each 128 channels, bit for bit as the kernels make them."""
     groups = torch.unflatten(_padded(x.float(), 1), 1, (-1, FP8_GROUP))
     scale = largest(groups, 2) * (1 / E4M3_MAX)
-    scale = scale if fixed_scale is None else fixed_scale.expand_as(scale)
+    scale = scale if fixed_scale is None else fixed_scale.float().expand_as(scale)
     return to_e4m3(groups * scale.reciprocal()).flatten(1)[:, : x.shape[1]], scale[..., 0]
 
 

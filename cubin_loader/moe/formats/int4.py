@@ -18,6 +18,8 @@ class Int4(FourBit):
     scale_types = (torch.bfloat16, torch.float16)
     schemes = MappingProxyType({name: group, "int4_128": 128})
     places = ((0, 4, 8, 12), (3, 7, 11, 15))
+    foreign_flips = 0x88  # they are in two's complement
+    decoding_in_rows = 1.35
 
     def scale_type_for(self, dtype: torch.dtype) -> torch.dtype:
         return dtype

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div, readable_in_place
@@ -24,17 +25,18 @@ class QuantizedStates:
     """Hidden states that are already quantized, [tokens, hidden]. Make one with a class method.
 
     `swizzled` scales lie in tiles of 128 tokens by 4 columns, padded, as Blackwell's MMA has them.
+    FP8's scale and NVFP4's global one may be None, for 1.
     """
 
     format: StatesFormat
     data: Tensor
-    scale: Tensor
+    scale: Tensor | None
     _: KW_ONLY
     global_scale: Tensor | None = None
     swizzled: bool = False
 
     @classmethod
-    def fp8(cls, data: Tensor, scale: Tensor) -> Self:
+    def fp8(cls, data: Tensor, scale: Tensor | None) -> Self:
         """E4M3. The fp32 scale is one number, [tokens, 1], or [tokens, hidden / 128] rounded up."""
         arguments.check_tensor("data", data, [E4M3], ("tokens", "hidden"))
         if isinstance(scale, Tensor) and scale.numel() == 1:
@@ -49,7 +51,7 @@ class QuantizedStates:
 
     @classmethod
     def nvfp4(
-        cls, data: Tensor, scale: Tensor, global_scale: Tensor, *, swizzled: bool = False
+        cls, data: Tensor, scale: Tensor, global_scale: Tensor | None, *, swizzled: bool = False
     ) -> Self:
         """E2M1, with an E4M3 scale for each 16 channels, and one fp32 number that multiplies."""
         data = viewed("data", data, torch.uint8, torch.float4_e2m1fn_x2)
@@ -67,6 +69,8 @@ class QuantizedStates:
     def dequantize(self) -> Tensor:
         """In fp32, for checks."""
         scale, (tokens, hidden) = self.scale, self.shape
+        if scale is None:
+            return self.data.float()
         if self.swizzled:
             scale = unswizzled(scale, 1, tokens, hidden // GROUPS[self.format])[0]
         if self.format == "mxfp8":
@@ -93,14 +97,22 @@ class QuantizedStates:
             shape = [128 * ceil_div(tokens, 128) * self.padded_columns]
         else:
             shape = [tokens, hidden // GROUPS[self.format]]
-        arguments.check_tensor("scale", self.scale, [_SCALE_TYPES[self.format]], shape, device)
-        if self.format == "nvfp4":
+        if self.scale is not None or self.format != "fp8":
+            arguments.check_tensor("scale", self.scale, [_SCALE_TYPES[self.format]], shape, device)
+        if self.global_scale is not None:
+            if self.format != "nvfp4":
+                raise ValueError("global_scale belongs to NVFP4 alone")
             arguments.check_tensor("global_scale", self.global_scale, [torch.float32], (1,), device)
-        elif self.global_scale is not None:
-            raise ValueError("global_scale belongs to NVFP4 alone")
 
 
 States = Tensor | QuantizedStates
+
+
+def swizzled(scales: Tensor) -> Tensor:
+    """Each matrix in padded tiles of 128 rows by 4 columns, all in one dimension."""
+    rows, columns = scales.shape[-2:]
+    padded = functional.pad(scales, (0, -columns % 4, 0, -rows % 128))
+    return padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
 def unswizzled(scales: Tensor, matrices: int, rows: int, columns: int) -> Tensor:
@@ -123,6 +135,8 @@ def source_of(states: States) -> Source:
         return Source(TYPE_NAMES[states.dtype], states.stride(0) * states.element_size())
     if states.swizzled:
         return Source(states.format, states.data.stride(0), (0, 0), states.padded_columns)
+    if states.scale is None:
+        return Source(states.format, states.data.stride(0))
     token, column = states.scale.stride()
     return Source(
         states.format, states.data.stride(0), (token, column * (states.scale.shape[1] > 1))
@@ -137,7 +151,7 @@ def is_readable(states: States) -> bool:
     return (
         readable_in_place(states.data)
         and not any(t is not None and t.is_neg() for t in (scale, states.global_scale))
-        and not (states.swizzled and scale.stride(0) != 1)
+        and not (states.swizzled and scale is not None and scale.stride(0) != 1)
     )
 
 
@@ -146,15 +160,10 @@ def readable(states: States) -> States:
     if is_readable(states):
         return states
     if isinstance(states, Tensor):
-        return _aligned(states)
-    scale = states.scale.clone(memory_format=torch.contiguous_format)
+        return arguments.aligned(states)
+    scale, whole = states.scale, torch.contiguous_format
+    scale = None if scale is None else scale.clone(memory_format=whole)
     overall = None if states.global_scale is None else states.global_scale.resolve_neg()
     return dataclasses.replace(
-        states, data=_aligned(states.data), scale=scale, global_scale=overall
+        states, data=arguments.aligned(states.data), scale=scale, global_scale=overall
     )
-
-
-def _aligned(matrix: Tensor) -> Tensor:
-    rows, width = matrix.shape
-    padded = matrix.new_empty(rows, width + -width % (16 // matrix.element_size()))
-    return padded[:, :width].copy_(matrix)

@@ -7,4 +7,9 @@ from cubin_loader.moe.formats.mxfp4 import Mxfp4
 from cubin_loader.moe.formats.nvfp4 import Nvfp4
 
 FORMATS: dict[str, Format] = {each.name: each() for each in (Fp8, Nvfp4, Mxfp4, Int4)}
+DENSE = Format()
 SCHEMES = {scheme: each for each in FORMATS.values() for scheme in each.schemes}
+
+
+def format_named(name: str) -> Format:
+    return DENSE if name == DENSE.name else FORMATS[name]

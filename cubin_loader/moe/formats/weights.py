@@ -1,6 +1,7 @@
 """Quantized weights, as checkpoints and other libraries lay them out."""
 
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self
 
 import torch
@@ -23,7 +24,7 @@ class Quantized:
 
     format: str
     data: Tensor
-    scale: Tensor  # [experts, rows, columns]
+    scale: Tensor  # [experts, rows, columns], or for FP8 also [experts, 2]
     _: KW_ONLY
     global_scale: Tensor | None = None  # [experts, 1 or n]
     input_scale: Tensor | None = None
@@ -33,11 +34,12 @@ class Quantized:
         """E4M3, with a scale for each expert, half of the rows, row, or block of 128 x 128.
 
         `scale` is then [experts], [experts, 2], [experts, n], or [experts, n / 128, k / 128]
-        rounded up. `input_scale`, [experts], makes this GEMM's activation scales static.
+        rounded up, and is used where it lies: in fp32, 16 bits or E8M0. `input_scale`, [experts],
+        makes this GEMM's activation scales static.
         """
         arguments.check_tensor("data", data, [E4M3], ANY_WEIGHT)
-        if isinstance(scale, Tensor) and scale.dtype in arguments.FLOATS:
-            scale = scale.float() if scale.ndim == 3 else _by_row("scale", scale, data)[..., None]
+        if isinstance(scale, Tensor) and scale.ndim < 3 and scale.shape[1:] != (2,):
+            scale = _by_row("scale", scale, data, FORMATS["fp8"].scale_types)[..., None]
         return cls("fp8", data, scale, input_scale=input_scale)
 
     @classmethod
@@ -49,7 +51,7 @@ class Quantized:
         """
         data = viewed("data", data, torch.uint8, torch.float4_e2m1fn_x2)
         arguments.check_tensor("data", data, [torch.uint8], ANY_WEIGHT)
-        by_row = _by_row("global_scale", global_scale, data)
+        by_row = _by_row("global_scale", global_scale, data, arguments.FLOATS).float()
         return cls("nvfp4", data, viewed("scale", scale, E4M3, torch.uint8), global_scale=by_row)
 
     @classmethod
@@ -66,14 +68,29 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, int, int]:
         experts, n, width = self.data.shape
-        return experts, n, width * FORMATS[self.format].codes_per_byte
+        return experts, n, width * 8 // FORMATS[self.format].bits
 
     @property
     def device(self) -> torch.device:
         return self.data.device
 
+    @property
+    def by_halves(self) -> bool:
+        """Whether each half of the rows has its own scales, as both may within one block."""
+        n = self.shape[1]
+        return (
+            self.format == "fp8" and self.scale.shape[1] == 2 and (self.scale.ndim == 2 or n <= 128)
+        )
+
+    def by_rows(self) -> Self:
+        """With a copy of each half's scales for each of its rows."""
+        scale = self.scale.float().reshape(len(self.scale), 2, -1)
+        return replace(self, scale=scale.repeat_interleave(self.shape[1] // 2, 1))
+
     def dequantize(self, expert: int) -> Tensor:
         """One expert's weights in fp32, for checks. The layer never does this."""
+        if self.by_halves and self.shape[1] > 2:
+            return self.by_rows().dequantize(expert)
         values = FORMATS[self.format].decode(self.data[expert], self.scale[expert])
         return values if self.global_scale is None else values * self.global_scale[expert, :, None]
 
@@ -109,13 +126,11 @@ def quantize(weight: Tensor, scheme: str) -> Quantized:
     return made
 
 
-def _by_row(name: str, scale: Tensor, data: Tensor) -> Tensor:
+def _by_row(name: str, scale: Tensor, data: Tensor, types: Collection[torch.dtype]) -> Tensor:
     """[experts, 1] or [experts, n]."""
     experts, n, _ = data.shape
     if isinstance(scale, Tensor) and scale.ndim == 1:
         scale = scale[:, None]
     width = width_of(scale)
-    arguments.check_tensor(
-        name, scale, arguments.FLOATS, (experts, width if width in (1, 2) else n)
-    )
-    return (scale.repeat_interleave(n // 2, 1) if width == 2 else scale).float()
+    arguments.check_tensor(name, scale, types, (experts, width if width in (1, 2) else n))
+    return scale.repeat_interleave(n // 2, 1) if width == 2 else scale

@@ -93,7 +93,7 @@ def tiled(
     # With few blocks some SMs idle, and with more the last wave is on average half empty.
     on_chip = busy / blocks * numpy.maximum(1, blocks / sms + sharing / 2)
     written = load.rows.mean(0) * side.channels * 2
-    piece = math.inf if "packing" in attributes else attributes["tile_k"] * side.weight_bytes
+    piece = attributes["tile_k"] * side.weight_bytes if side.in_pieces else math.inf
     moved = expert_bytes(side) * (1 + rates.short_rows / piece) + written
     memory = load.experts * moved / (rates.memory * sms)
     narrow = attributes["gemm"] == 1 and block_rows >> side.gated < FP8_GROUP
@@ -127,7 +127,7 @@ def _tile_time(
     decode_rate = numpy.minimum(
         attributes["warpgroups"] * sharing * rates.decode, rates.decode_most
     )
-    decoding = block_rows / decode_rate if "packing" in attributes else 0
+    decoding = block_rows * side.decoding / decode_rate
     storing = rates.tile + (block_rows >> side.gated) * tokens * 2 / rates.store
     stepping = rates.step * depth / attributes["tile_k"]
     working = depth * _join(rates, loaded / rates.l2, multiplying, decoding)

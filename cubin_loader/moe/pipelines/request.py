@@ -71,7 +71,7 @@ class Request:
             return {key: self.with_inputs(item) for key, item in value.items()}
         if isinstance(value, tuple) and hasattr(value, "tensor"):  # a TensorMap or a View
             return value._replace(tensor=self.with_inputs(value.tensor))  # type: ignore[attr-defined]
-        return value
+        return tuple(map(self.with_inputs, value)) if type(value) is tuple else value
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

@@ -18,7 +18,13 @@ from cubin_loader.moe.functions import fused_experts, fused_moe, workspace_bytes
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.reference import reference_experts, reference_route
-from cubin_loader.moe.testing.samples import random_experts, random_states
+from cubin_loader.moe.testing.samples import (
+    as_foreign,
+    random_experts,
+    random_states,
+    transposed,
+    with_scales_in,
+)
 from kernel_manifest import KernelEntry
 
 TOLERANCE = 0.01
@@ -91,7 +97,7 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
 
 def scheme_for(kernel: KernelEntry) -> tuple[str | None, int]:
     """A scheme whose weights this kernel reads, and the step that their sizes come in."""
-    if not (kind := FORMATS.get(str(kernel.attributes.get("weights")))):
+    if not (kind := FORMATS.get(str(kernel.attributes.get("weights")).removesuffix("_rows"))):
         return None, 8
     steps, group = kind.schemes, int(kernel.attributes.get("scale_group", 1))
     scheme = next(scheme for scheme in steps if steps[scheme] % group == 0)
@@ -113,8 +119,7 @@ def _cases(kernel: KernelEntry) -> Iterator[Case]:
         yield Case("groups", 77, random_experts(most, 128, 64), grouped)
         yield Case("odd count", 5, random_experts(most - 3, 128, 64), Routing.softmax(32))
         return
-    cases = _layers(_DTYPES[str(kernel.attributes.get("dtype", "bf16"))], *scheme_for(kernel))
-    for case in cases:
+    for case in _readable_by(kernel):
         top_k = case.routing.top_k
         if is_direct(kernel):
             most = (kernel.requires["slots"].max or top_k) // top_k
@@ -125,6 +130,53 @@ def _cases(kernel: KernelEntry) -> Iterator[Case]:
         allowed = all(bounds.holds(sizes[name]) for name, bounds in kernel.requires.items())
         if allowed and (case.tokens > 1 or kernel.op != "scatter"):
             yield case
+
+
+def _readable_by(kernel: KernelEntry) -> list[Case]:
+    dtype = _DTYPES[str(kernel.attributes.get("dtype", "bf16"))]
+    weights, (scheme, step) = str(kernel.attributes.get("weights")), scheme_for(kernel)
+    if weights.endswith("_rows"):
+        return foreign_layers(dtype, scheme)
+    cases = _layers(dtype, scheme, step)
+    if weights.endswith("_transposed"):
+        return [case._replace(experts=transposed(case.experts)) for case in cases]
+    in_rows = weights == "fp8" or (weights == "dense" and dtype == torch.bfloat16)
+    return cases + foreign_layers(dtype, scheme)[1:] if in_rows else cases
+
+
+@lru_cache(8)
+def foreign_layers(dtype: torch.dtype, scheme: str | None, device: str = "cuda") -> list[Case]:
+    """Each way of storing weights that FlashInfer's calls have."""
+
+    def layer(count: int, *sizes: int, order: tuple[int, bool], **options: Any) -> Experts:
+        options.setdefault("scheme", scheme)
+        return as_foreign(random_experts(count, *sizes, dtype, device, **options), *order)  # type: ignore[call-arg,arg-type]
+
+    top2, biased, fp8 = Routing.renormalize(2), partial(layer, bias=True), scheme == "fp8_block"
+    alpha, beta, limit = torch.rand(3, 5, device=device) + 1
+    clamped = Activation.swiglu(alpha=alpha, beta=beta, limit=limit)
+    coarse = {"scheme": "fp8_tensor"} if fp8 else {}
+    fine = {"scheme": "fp8_channel"} if fp8 else {}
+    padded = {"hidden_size": 400, "intermediate_size": 272}
+    no_gate = {"activation": Activation.ungated("gelu"), **padded, **fine}
+    many = layer(12, 1280, 768, order=(32, False), layout="up_first", **coarse)
+    return [
+        Case("many shuffled tiles", 2500, many, Routing.renormalize(4)),
+        Case("shuffled, one token", 1, many, top2),
+        Case(
+            "shuffled in blocks",
+            333,
+            biased(5, 768, 256, order=(32, True), activation=clamped, **fine),
+            top2,
+        ),
+        Case("shuffled by halves", 700, biased(3, 512, 768, order=(16, True)), top2),
+        Case("shuffled, no gate", 150, biased(3, 416, 288, order=(32, False), **no_gate), top2),
+        Case(
+            "shuffled, padded", 90, biased(3, 416, 288, order=(32, False), **padded, **fine), top2
+        ),
+        Case("in blocks", 200, biased(3, 256, 768, order=(0, True)), top2),
+        Case("in order", 200, biased(4, 352, 224, order=(0, False), **coarse), top2),
+    ]
 
 
 @lru_cache(8)
@@ -155,5 +207,11 @@ def _layers(dtype: torch.dtype, scheme: str | None, step: int) -> list[Case]:
             Case("up starts within a block", 700, layer(3, 912, 320), top2),
             Case("per channel", 400, layer(4, 400, 528, scheme="fp8_channel"), top2, "fp8"),
             Case("static", 400, layer(4, 400, 528, scheme="fp8_tensor", static=True), top2),
+        ]
+        blocks, static = layer(5, 400, 384), layer(5, 400, 528, scheme="fp8_tensor", static=True)
+        cases += [
+            Case("BF16 scales", 500, with_scales_in(torch.bfloat16, blocks), top2),
+            Case("E8M0 scales", 100, with_scales_in(torch.float8_e8m0fnu, blocks), top2),
+            Case("FP16 scales by halves", 300, with_scales_in(torch.float16, static, True), top2),
         ]
     return cases

@@ -10,6 +10,7 @@ from cubin_loader.moe.activation import Activation, Function
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.experts import Experts, Weights
 from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.conversion import converted, real_terms
 from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.weights import Quantized
@@ -93,6 +94,8 @@ def reference_experts(
     call = Call(hidden_states, experts, topk_ids=topk_ids, topk_weights=topk_weights)
     call.check_inputs(any_float=True)
     hidden, intermediate = experts.sizes.hidden, experts.sizes.intermediate
+    experts = converted(experts) if fp8_activations else experts
+    activation, gate_up_bias, down_bias = real_terms(experts).values()
     if fp8_activations and not isinstance(experts.gate_up, Quantized):
         raise ValueError("fp8_activations needs FP8 weights; the others take 16-bit activations")
     given = hidden_states if isinstance(hidden_states, Tensor) else hidden_states.dequantize()
@@ -117,16 +120,16 @@ def reference_experts(
             gate_up = experts.by_half(_dense(experts.gate_up, expert)[None])[0, ..., :hidden]
             halves = x[token] @ gate_up.mT
         halves = halves * weight if scale_input else halves
-        if experts.gate_up_bias is not None:
-            halves = halves + experts.by_half(experts.gate_up_bias)[expert, :, None]
+        if gate_up_bias is not None:
+            halves = halves + experts.by_half(gate_up_bias)[expert, :, None]
         if experts.layout == "up_first":
             halves = halves.flip(0)
-        rows = _activate(halves, experts.activation, expert)
+        rows = _activate(halves, activation, expert)
         if fp8_activations:
             rows = _to_fp8(rows.to(experts.sizes.dtype), experts.down, expert).dequantize()
         rows = rows @ _dense(experts.down, expert)[:hidden, :intermediate].T
-        if experts.down_bias is not None:
-            rows = rows + experts.down_bias[expert, :hidden]
+        if down_bias is not None:
+            rows = rows + down_bias[expert, :hidden]
         out.index_add_(0, token, rows if scale_input else rows * weight)
     return out
 
@@ -150,8 +153,9 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
     """
     weights = experts.gate_up
     assert isinstance(weights, Quantized)
-    rows, hidden, one = weights.shape[1], experts.sizes.hidden, x.scale.new_ones(())
-    scales = weights.scale[expert]
+    rows, hidden, one = weights.shape[1], experts.sizes.hidden, torch.ones((), device=token.device)
+    of_x = one.expand(x.shape[0], 1) if x.scale is None else x.scale
+    scales = (weights.by_rows() if weights.by_halves else weights).scale[expert].float()
     scales = scales if len(scales) in (1, rows) else scales.repeat_interleave(FP8_GROUP, 0)[:rows]
 
     def groups(codes: Tensor) -> tuple[Tensor, ...]:
@@ -163,7 +167,7 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
     operands = (x.data.view(torch.uint8)[token], weights.data[expert].view(torch.uint8))
     for group, (a, b) in enumerate(zip(*map(groups, operands), strict=True)):
         sums = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=True)
-        scale = x.scale[token, group % x.scale.shape[1], None] * scales[:, group % scales.shape[1]]
+        scale = of_x[token, group % of_x.shape[1], None] * scales[:, group % scales.shape[1]]
         total.addcmul_(sums[: len(token), :rows], scale)
     return experts.by_half(total.T[None])[0].mT
 
@@ -174,8 +178,10 @@ def _activate(halves: Tensor, activation: Activation, expert: int) -> Tensor:
         for value in activation.constants().values()
     )
     gate = halves[0].clamp(max=limit)
-    silu = activation.function == "silu"
-    value = gate * (alpha * gate).sigmoid() if silu else _FUNCTIONS[activation.function](gate)
+    if activation.function == "silu":
+        value = gate * (alpha * gate).sigmoid()
+    else:  # an alpha of 0 leaves GELU's factor at a half
+        value = _FUNCTIONS[activation.function](alpha * gate) / alpha if alpha else gate / 2
     return value * (halves[1].clamp(-limit, limit) + beta) if activation.gated else value
 
 

@@ -7,12 +7,18 @@ import torch
 from torch import Tensor
 
 from cubin_loader.moe.activation import Activation
-from cubin_loader.moe.arguments import ceil_div
-from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.arguments import FLOATS, ceil_div
+from cubin_loader.moe.experts import Experts, format_of
 from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.foreign import FACTORS, Foreign
+from cubin_loader.moe.formats.four_bit import FourBit
 from cubin_loader.moe.formats.fp8 import quantize_groups
+from cubin_loader.moe.formats.packing import Prepared
 from cubin_loader.moe.formats.states import GROUPS, QuantizedStates
-from cubin_loader.moe.formats.weights import quantize
+from cubin_loader.moe.formats.states import swizzled as swizzle
+from cubin_loader.moe.formats.weights import Quantized, quantize
+
+_SIDES = ("gate_up", "down")
 
 
 def random_experts(
@@ -51,6 +57,53 @@ def random_experts(
             changes["global_scale"] = weight.global_scale * uneven(dense.shape[1])
         weights.append(dataclasses.replace(weight, **changes))
     return Experts.quantized(*weights, dtype=dtype, **options)
+
+
+def transposed(experts: Experts) -> Experts:
+    """The same 16-bit weights, stored as [experts, k, n]."""
+    sides = {side: getattr(experts, side).mT.contiguous().mT for side in _SIDES}
+    return dataclasses.replace(experts, **sides)
+
+
+def with_scales_in(dtype: torch.dtype, experts: Experts, halves: bool = False) -> Experts:
+    """FP8 experts with their scales rounded to this type, and with `halves` two for gate_up."""
+    sides = {}
+    for side in _SIDES:
+        weights = getattr(experts, side)
+        scale, static = weights.scale, weights.input_scale
+        if halves and side == "gate_up":
+            scale = scale[:, :1, 0] * scale.new_tensor([0.5, 1.5])
+        if static is not None and dtype in FLOATS:
+            static = static.to(dtype)
+        sides[side] = Quantized.fp8(weights.data, scale.to(dtype), input_scale=static)
+    return dataclasses.replace(experts, **sides)  # type: ignore[arg-type]
+
+
+def as_foreign(experts: Experts, shuffle: int = 0, blocked: bool = False) -> Experts:
+    """Other random experts: these bytes, taken to lie as FlashInfer's do, with every factor."""
+    sides: dict[str, Any] = {}
+    for side in _SIDES:
+        weights = getattr(experts, side)
+        weights = weights.restore() if isinstance(weights, Prepared) else weights
+        (count, n, k), kind = weights.shape, format_of(weights)
+        data, scale, fields = weights.data, getattr(weights, "scale", None), {}
+        if kind.name not in ("dense", "int4"):
+            values = torch.rand(len(FACTORS), count, device=data.device) / 2 + 0.75
+            fields = dict(zip(FACTORS, values, strict=True))
+            fields["multiplier" if side == "down" else "divisor"] = values[1, 0]
+        if isinstance(kind, FourBit):
+            bits = weights.scale if kind.name == "int4" else weights.scale.view(torch.uint8)
+            data, scale = data ^ kind.foreign_flips, swizzle(bits)
+            if weights.global_scale is not None:
+                fields["global_scale"] = weights.global_scale[:, 0].contiguous()
+        elif scale is not None and scale.shape[1:] == (1, 1):
+            scale, fields["multiplier"] = None, scale.flatten()
+        elif scale is not None and scale.shape[1] == n:
+            scale = scale[..., 0]
+        interleaved = side == "gate_up" and experts.activation.gated and shuffle == 32
+        order = {"shuffle": shuffle, "interleaved": interleaved, "blocked": blocked}
+        sides[side] = Foreign(kind.name, data, scale, n=n, k=k, **order, **fields)  # type: ignore[arg-type]
+    return dataclasses.replace(experts, **sides)
 
 
 def random_states(

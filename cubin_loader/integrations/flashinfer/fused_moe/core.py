@@ -16,6 +16,7 @@ from cubin_loader.integrations.flashinfer.calls_4bit import (
     trtllm_mxint4_block_scale_moe,
     trtllm_mxint4_block_scale_routed_moe,
 )
+from cubin_loader.integrations.flashinfer.conversion import convert_weights
 from cubin_loader.integrations.flashinfer.cutlass import cutlass_fused_moe
 from cubin_loader.integrations.flashinfer.shuffling import (
     _maybe_get_cached_w3_w1_permute_indices,
@@ -53,6 +54,7 @@ __all__ = [
     "_maybe_get_cached_w3_w1_permute_indices",
     "block_scale_interleave",
     "convert_to_block_layout",
+    "convert_weights",
     "cutlass_fused_moe",
     "cutlass_fused_moe_workspace_size",
     "fused_topk_deepseek",
