@@ -71,13 +71,15 @@ __device__ void run(const void* weights, const void* tokens, const Tensors& tens
   Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   for (int i = lane; i < ROUND * STRIP; i += 32) shared.sums[warp][i] = 0;
-  const typename C::StripCopier copier(problem, tensors);
-  const unsigned lane_scale = C::ROW_SCALES ? kept(Stage<C>::lane_scale(problem)) : 0;
 
   // The first product waits first, so the second may read the slots and its weights at once.
   if (C::GEMM1) wait_for_previous_kernel();
   let_next_kernel_start();
-  const int count = find_local(shared.local, problem, tensors);
+  const Choice choice = load_choice(problem, tensors);
+  // These are worked out while the slots are on their way.
+  const typename C::StripCopier copier(problem, tensors);
+  const unsigned lane_scale = C::ROW_SCALES ? kept(Stage<C>::lane_scale(problem)) : 0;
+  const int count = list_local(shared.local, choice, problem);
   const Share<C> share(problem, shared.local, count);
   Places<C> places(share, problem, tensors, warp);
   const int steps = places.count();
@@ -142,13 +144,15 @@ __device__ void run(const void* weights, const void* tokens, const Tensors& tens
   }
 }
 
-// The rarer kinds of FP8 scales have a copy of the code, so that they cost the others nothing.
+// The rarer kinds of FP8 scales have a copy of the code, so that they cost the others nothing. It
+// must come last: the weights push code out of L2, and a jump would then wait for memory.
 template <class C>
 __global__ void __launch_bounds__(C::WARPS * 32, 1)
     gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
          const __grid_constant__ Problem problem) {
   if constexpr (C::FP8_TOKENS) {
-    if (!converts_scales(problem, tensors) && !tensors.input_scales) {
+    const bool rare = converts_scales(problem, tensors) | (tensors.input_scales != nullptr);
+    if (__builtin_expect(!rare, true)) {
       return run<WithPlainScales<C>>(weights, tokens, tensors, problem);
     }
   }

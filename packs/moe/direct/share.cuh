@@ -12,23 +12,33 @@ struct Slot {
   float weight;  // or 1, if the other product applies it
 };
 
-// Lists the slots whose experts are here, in order, and returns their number.
-__device__ inline int find_local(Slot* local, const Problem& problem, const Tensors& tensors) {
+// This thread's slot, if there are that many.
+struct Choice {
+  int64_t id;
+  float weight;
+};
+
+__device__ inline Choice load_choice(const Problem& problem, const Tensors& tensors) {
   const Slots& slots = problem.slots;
   const int index = threadIdx.x;
-  uint64_t expert = slots.local_experts;
-  float weight = 1.0f;
+  Choice choice{-1, 1.0f};
   if (index < slots.tokens * problem.top_k) {
-    expert = load_id(at_offset<void>(tensors.ids, slots.ids_offset), slots.id_bytes, index);
+    choice.id = load_id(at_offset<void>(tensors.ids, slots.ids_offset), slots.id_bytes, index);
     if (problem.scale_rows) {
       const void* weights = at_offset<void>(tensors.slot_weights, slots.weights_offset);
-      weight = load_float(weights, slots.weights_type, index);
+      choice.weight = load_float(weights, slots.weights_type, index);
     }
-    expert -= slots.expert_offset;
   }
-  const bool here = expert < slots.local_experts;
+  return choice;
+}
+
+// Lists the slots whose experts are here, in order, and returns their number.
+__device__ inline int list_local(Slot* local, Choice choice, const Problem& problem) {
+  const int index = threadIdx.x;
+  const uint64_t expert = uint64_t(choice.id) - problem.slots.expert_offset;
+  const bool here = expert < problem.slots.local_experts;
   const unsigned before = __ballot_sync(ALL_LANES, here) & ((1u << index % 32) - 1);
-  if (here) local[__popc(before)] = {index, index / problem.top_k, int(expert), weight};
+  if (here) local[__popc(before)] = {index, index / problem.top_k, int(expert), choice.weight};
   // The second step shows the compiler that the whole warp has one number.
   return __reduce_max_sync(ALL_LANES, __syncthreads_count(here));
 }

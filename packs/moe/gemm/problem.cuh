@@ -125,12 +125,12 @@ struct Problem {
 };
 
 __device__ inline bool has_factors(const Tensors& tensors) {
-  return tensors.multipliers || tensors.divisors || tensors.units;
+  return bool(tensors.multipliers) | bool(tensors.divisors) | bool(tensors.units);
 }
 
 // Whether FP8's weight scales need more than copying.
 __device__ inline bool converts_scales(const Problem& problem, const Tensors& tensors) {
-  return problem.weight_scales.type != FloatType::f32 || !tensors.weight_scales ||
+  return (problem.weight_scales.type != FloatType::f32) | !tensors.weight_scales |
          has_factors(tensors);
 }
 

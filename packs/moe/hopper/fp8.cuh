@@ -13,6 +13,9 @@ __device__ void multiply_fp8(Accumulators<C>& acc, Ring<C>& ring, const Problem&
   constexpr int STEPS = SCALE_STEPS<C>;
   const int k_steps = C::k_steps(problem), lane = threadIdx.x % 32;
   const int token = m + threadIdx.x % WARPGROUP / 32 * 16 + lane / 4;
+  // A token's four lanes each keep the scale of one step. The shuffle keeps ptxas from working the
+  // place out again between the wgmmas, from a special register that is slow to read.
+  const int place = __shfl_sync(ALL_LANES, C::WEIGHT_ROWS + token * STEPS + lane % STEPS, lane);
   const bool blocks = problem.weight_scales.column;
 #pragma unroll
   for (int v = 0; v < N / 2; ++v) acc[0][v / 4][v % 4] = 0;
@@ -43,9 +46,7 @@ __device__ void multiply_fp8(Accumulators<C>& acc, Ring<C>& ring, const Problem&
     __syncwarp();  // or the wait for these scales is put between the wgmmas
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      // A token's four lanes each keep the scale of one step.
-      const int place = C::WEIGHT_ROWS + (token + 8 * h) * STEPS + lane % STEPS;
-      const float fresh = read_scale(ring.scales(0), place);
+      const float fresh = read_scale(ring.scales(0), place + 8 * h * STEPS);
       held[h] = step % STEPS ? held[h] : fresh;
       of_token[h] = STEPS == 1 ? held[h] : __shfl_sync(ALL_LANES, held[h], step, STEPS);
       if (blocks) read_scale_pair(of_block[h], ring.scales(0), 2 * h);
