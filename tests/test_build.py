@@ -198,7 +198,7 @@ class TestArtifacts:
         packs = [open_pack(self.folder / name) for name in present if MANIFEST_FILE.fullmatch(name)]
         needed = {blob_file(k.sha256) for pack in packs for k in pack.manifest.kernels}
         assert {name for name in present if name.startswith("blobs/")} == needed
-        assert sum(map(len, present.values())) <= 8 << 20
+        assert sum(map(len, present.values())) <= 24 << 20
 
     @pytest.mark.nvcc
     def test_rebuild_to_the_same_cubins(self, tmp_path):

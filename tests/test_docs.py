@@ -10,7 +10,7 @@ from support.packs import ROOT
 
 import cubin_loader
 import kernel_manifest
-from cubin_loader import cli, moe, settings
+from cubin_loader import cli, moe, settings, tuning
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -55,6 +55,15 @@ def test_the_moe_examples(page):
 
 
 @pytest.mark.gpu
+def test_the_launching_examples():
+    *first, last = blocks("docs/launching.md", "python")
+    exec("\n".join(first), names := {})
+    assert (names["x"].tolist(), names["y"].tolist()) == ([3.5] * 1024, [5] * 1024)
+    exec(last, names)
+    assert names["pack"].explain("saxpy", dtype="f32", n=1024).tuned
+
+
+@pytest.mark.gpu
 def test_the_transformers_example():
     exec(blocks("docs/transformers.md", "python")[0], names := {})
     assert names["out"][0, :3].tolist() == [1, 5, 9] and names["out"].shape[1] > 3
@@ -69,7 +78,7 @@ def test_the_cupy_example():
 
 def test_every_public_name_command_and_variable_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    names = [*cubin_loader.__all__, *moe.__all__, *kernel_manifest.__all__]
+    names = [*cubin_loader.__all__, *moe.__all__, *kernel_manifest.__all__, *tuning.__all__]
     names += [f"CUBIN_LOADER_{name.upper()}" for name in settings.Options.__annotations__]
     names += [f"`{name}" for name in typer.main.get_command(cli.app).commands]
     assert [name for name in names if name not in text] == []

@@ -94,7 +94,7 @@ def test_a_failed_launch_hands_cuda_bindings_its_own_enum(driver, add, monkeypat
     api = driver_module.api()
     for name in ("cuGetErrorName", "cuGetErrorString"):
         real = getattr(api, name)
-        monkeypatch.setattr(api, name, lambda code, real=real: real(code.value))
+        monkeypatch.setattr(api, name, lambda code, real=real: (code.value, real(code))[1])
     for code, words in ((701, "CUDA_ERROR_RECORDED"), (98765, "error 98765")):
         driver.fail_launch_with = code
         with pytest.raises(DriverError, match=words):
