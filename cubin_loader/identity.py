@@ -1,7 +1,6 @@
 """Names a pack so that another process can open it: in a pickle, or in a traced graph."""
 
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from cubin_loader.catalog import Catalog, open_catalog
 from cubin_loader.errors import FetchError
 from cubin_loader.settings import resolve
+from cubin_loader.store.sources.base import parse_url, redact
 from kernel_manifest.errors import CubinLoaderError
 from kernel_manifest.source_layout import digest
 
 _NOT_CARRIED = ("tokens", "log")  # a secret, and a matter of the process
-_CREDENTIALS = re.compile(r"(?<=://)[^/@]*@")
 
 
 def identify(catalog: Catalog, given: Iterable[str]) -> str:
@@ -21,7 +20,9 @@ def identify(catalog: Catalog, given: Iterable[str]) -> str:
     names = sorted(set(given).difference(_NOT_CARRIED))
     settings = {name: getattr(catalog.settings, name) for name in names}
     if "sources" in settings:
-        settings["sources"] = [_CREDENTIALS.sub("", source) for source in settings["sources"]]
+        settings["sources"] = [
+            redact(url) if (url := parse_url(s)) else s for s in settings["sources"]
+        ]
     return json.dumps(
         {
             "pack": catalog.manifest.label,

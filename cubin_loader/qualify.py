@@ -6,13 +6,13 @@ The checks run in a worker process, so that a kernel that hangs or faults costs 
 import multiprocessing
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import entry_points
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from cubin_loader.catalog import Catalog, open_catalog
-from cubin_loader.files import write_atomically
+from cubin_loader.files import write_through
 from cubin_loader.pack import Pack, open_pack
+from cubin_loader.store.sources.wheels import entry_points
 from kernel_manifest import documents
 from kernel_manifest.errors import CubinLoaderError
 from kernel_manifest.reading import read_qualified
@@ -37,8 +37,9 @@ def find_check(pack: Catalog, given: str | None) -> str:
     """The check is code, so it comes from the caller or an installed package, never a manifest."""
     if given:
         return given
-    for entry in entry_points(group=CHECK_GROUP, name=pack.manifest.name):
-        return entry.value
+    for _, entry in entry_points(CHECK_GROUP):
+        if entry.name == pack.manifest.name:
+            return entry.value
     raise CubinLoaderError(
         f"no installed package has a check for {pack.manifest.name}. Pass --check MODULE:FUNCTION, "
         "a function of (pack, kernel entry) that raises if the kernel is wrong"
@@ -97,7 +98,7 @@ def update_record(path: Path, gpu: Gpu, results: Sequence[tuple[KernelEntry, str
         others = tuple(run for run in runs.get(kernel.sha256, ()) if run != here)
         runs[kernel.sha256] = others if kernel.sha256 in failed else (*others, here)
     kept = {sha256: machines for sha256, machines in sorted(runs.items()) if machines}
-    write_atomically(path, documents.encode(QualifiedRecord(1, kept)))
+    write_through(path, documents.encode(QualifiedRecord(1, kept)))
 
 
 def quirks_for(

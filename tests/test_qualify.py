@@ -27,7 +27,7 @@ def test_qualify_survives_a_hang_and_a_crash_and_its_rules_block_them(
         "    assert kernel.op != 'add', 'wrong sum'\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    record = tmp_path / "record.json"
+    (record := tmp_path / "record.json").symlink_to("elsewhere.json")
     result = run(
         "qualify",
         example_copy,
@@ -40,7 +40,7 @@ def test_qualify_survives_a_hang_and_a_crash_and_its_rules_block_them(
         "--json",
     )
     found = json.loads(result.out)
-    assert (result.code, found["passed"]) == (1, 2)
+    assert (result.code, found["passed"]) == (1, 2) and record.is_symlink()
     assert found["failed"] == {
         "saxpy_f32_1_sm90": "hung for 2 s",
         "saxpy_bf16_1_sm90": "crashed its process",

@@ -151,7 +151,7 @@ def test_a_dropped_pack_is_freed_at_once():
 def test_packs_and_kernels_pickle_with_their_rules_and_no_secret(example_copy, tmp_path):
     rules = tmp_path / "quirks.json"
     rules.write_text('{"quirks": [{"id": "slow", "reason": "", "match": {"width": 4}}]}')
-    sources = [example_copy.parent, "http://me:hunter2@127.0.0.1:9/packs"]
+    sources = [example_copy.parent, "http://me:hunter2@127.0.0.1:9/packs?sig=hunter2"]
     pack = open_pack(example_copy, quirks=rules, tokens={"127.0.0.1": "hunter2"}, sources=sources)
     kernel = pack.select("saxpy", dtype="f32", n=8, device=Gpu("9.0"))
     data, name, cubin = pickle.dumps((pack, kernel)), kernel.name, kernel.fetch()

@@ -9,6 +9,8 @@ from support import server
 from support.packs import get, write_toy
 
 from cubin_loader import FetchError, TrustError, open_pack
+from cubin_loader.catalog import open_catalog
+from cubin_loader.qualify import find_check
 from cubin_loader.store.sources import wheels
 
 
@@ -109,6 +111,7 @@ def test_a_broken_entry_point_hides_no_other_pack(install, entries, caplog, run)
         toy.cubins["k0"] for toy in (first, last)
     ]
     assert run("doctor", "--gpu", "9.0", "--check").code == 0
+    assert find_check(open_catalog("example"), None) == "cubin_loader.example:check"
     assert ("broken" in caplog.text) == ("cubin_loader.packs" in entries)
 
 
