@@ -11,7 +11,7 @@ from kernel_manifest.targets import Gpu, parse_capability, parse_cuda_version
 ENTRY_KEYS = ("name", "op", "target", "cluster")
 
 Value = Attribute | tuple[Attribute, ...]
-Exact = tuple[Value, type]  # a dictionary key under which true is not 1
+Exact = tuple[Value, bool]  # a dictionary key that is equal where `same` says so
 
 
 def value_of(kernel: KernelEntry, key: str) -> Value | None:
@@ -58,7 +58,7 @@ class KernelIndex:
         return self._by_quirk.get(quirk, set())
 
     def having(self, key: str, wanted: Value) -> set[str]:
-        options = tuple((value, type(value)) for value in _options(key, wanted))
+        options = tuple((value, isinstance(value, bool)) for value in _options(key, wanted))
         if (key, options) not in self._having:
             groups = self._groups(key)
             self._having[key, options] = set[str]().union(*(groups.get(o, ()) for o in options))
@@ -80,7 +80,7 @@ class KernelIndex:
             groups: dict[Exact, list[str]] = defaultdict(list)
             for kernel in self._kernels:
                 if (value := value_of(kernel, key)) is not None:
-                    groups[value, type(value)].append(kernel.name)
+                    groups[value, isinstance(value, bool)].append(kernel.name)
             self._by_key[key] = groups
         return self._by_key[key]
 

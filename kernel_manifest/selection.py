@@ -55,7 +55,12 @@ class Explanation:
     def verdicts(self) -> list[tuple[KernelEntry, str, str]]:
         """For each kernel: chosen, outranked or the cause of its rejection, and the reason."""
         rows: list[tuple[KernelEntry, str, str]] = [
-            (k, "chosen", _PTX_CHOSEN * parse_target(k.target).is_ptx) for k in self.eligible[:1]
+            (
+                k,
+                "chosen",
+                _PTX_CHOSEN if parse_target(k.target).is_ptx else "by tuning" * self.tuned,
+            )
+            for k in self.eligible[:1]
         ]
         tuned = self.tuned and "slower when tuned"
         rows += [(k, "outranked", tuned or _outranked(k, rows[0][0])) for k in self.eligible[1:]]
@@ -146,8 +151,8 @@ class Selector:
 
 def require_any(manifest: Manifest, gpu: Gpu) -> None:
     """Raises the error that says why, if this GPU can load nothing in the pack."""
-    rejected = [rejection for k in manifest.kernels if (rejection := by_machine(k, gpu))]
-    if len(rejected) == len(manifest.kernels):
+    if all(by_machine(kernel, gpu) for kernel in manifest.kernels):
+        rejected = filter(None, (by_machine(kernel, gpu) for kernel in manifest.kernels))
         Explanation(manifest.label, "", gpu, {}, [], rejected).require()
 
 

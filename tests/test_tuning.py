@@ -30,7 +30,8 @@ def test_a_choice_holds_for_its_query_in_later_packs(driver, timed, tmp_path):
     timing = pack.tune("saxpy", lambda kernel: kernel.attributes["width"], **QUERY)
     assert (timing.untuned_us, timing.tuned_us) == (4, 1)
     assert [width(pack), width(open_pack("example")), width(pack, n=2048)] == [1, 1, 4]
-    assert "slower when tuned" in str(pack.explain("saxpy", **QUERY))
+    reasons = [why for *_, why in pack.explain("saxpy", **QUERY).verdicts()]
+    assert reasons[:2] == ["by tuning", "slower when tuned"]
     rules = tmp_path / "quirks.json"
     rules.write_text('{"quirks": [{"id": "bad", "reason": "", "match": {"width": 1}}]}')
     assert width(open_pack("example", quirks=rules)) == 4
@@ -58,6 +59,14 @@ def test_saves_at_once_lose_nothing_and_take_the_folders_mode(tmp_path):
     choices = open_pack("example", tuning=tmp_path).choices(H100)
     assert sorted(size for i in range(3) for size in choices.get(f"key {i}")) == [*range(1, 13)]
     assert stat.S_IMODE(choices.path.stat().st_mode) == 0o660
+
+
+def test_users_of_a_shared_cache_can_all_save(cache):
+    cache.mkdir()
+    cache.chmod(0o2777)
+    (choices := open_pack("example").choices(H100)).save("key", {1: ("k",)})
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (choices.path.parent, choices.path)]
+    assert modes == [0o2777, 0o666]
 
 
 def test_a_bad_choice_or_a_newer_file_costs_nothing_that_was_saved():

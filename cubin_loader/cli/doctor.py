@@ -13,7 +13,7 @@ from cubin_loader.cli.fetching import usage
 from cubin_loader.errors import DriverError, FetchError, NoDriverError, NoGpuError
 from cubin_loader.runtime.devices import gpu_of
 from cubin_loader.runtime.driver import device_count
-from cubin_loader.settings import NO_CACHE, Settings, resolve
+from cubin_loader.settings import NO_CACHE, Settings, resolve, warn_once
 from cubin_loader.store import installed, lockfile
 from cubin_loader.store.cache import Cache
 from cubin_loader.store.sources import configured_sources
@@ -44,6 +44,9 @@ def doctor(
         _examine(label, list(dict.fromkeys(gpus)), quirk or [])
         for label in dict.fromkeys(pack.label for pack in listed)
     ]
+    shown = {rule["id"] for pack in packs for rule in pack["quirks"] + pack["quirks_elsewhere"]}
+    for unknown in sorted(set(quirk or ()) - shown):
+        warn_once(f"--quirk {unknown}: no rule with this id hits a kernel of these packs")
     rows = [
         *((f"GPU {index}", each) for index, each in enumerate(gpus)),
         *([("GPU", fault)] if fault else []),

@@ -69,8 +69,8 @@ class Cache:
 
     def write(self, kind: Kind, key: str, data: bytes) -> None:
         path = self.path(kind, key)
-        mode = self._make(path.parent) & 0o666
-        self._make(scratch := self._root / "partial")
+        mode = self.make(path.parent) & 0o666
+        self.make(scratch := self._root / "partial")
         for moves_left in reversed(range(_MOVES)):
             try:
                 write_atomically(path, data, scratch=scratch, mode=mode)
@@ -97,6 +97,17 @@ class Cache:
         with self._lock("update", _UPDATE_SECONDS):
             yield
 
+    def make(self, folder: Path) -> int:
+        """What is inside takes the mode of the cache's own folder, so that users can share it."""
+        if not folder.is_dir():
+            self.folder.mkdir(parents=True, exist_ok=True)
+        mode = stat.S_IMODE(self.folder.stat().st_mode)
+        for inner in (self._root, folder):
+            with suppress(FileExistsError):
+                inner.mkdir()
+                set_mode(inner, mode & ~stat.S_ISVTX)
+        return mode
+
     def entries(self, kind: Kind) -> list[Path]:
         """Only the files that the cache itself wrote."""
         return self._own(kind, SHA256 + re.escape(_suffix(kind)))
@@ -122,7 +133,7 @@ class Cache:
         path = self._root / "locks" / f"{name}.lock"
         with ExitStack() as stack:
             with suppress(OSError):
-                stack.enter_context(locked(path, seconds, self._make(path.parent) & 0o666))
+                stack.enter_context(locked(path, seconds, self.make(path.parent) & 0o666))
             yield
 
     def _own(self, folder: str, pattern: str) -> list[Path]:
@@ -134,17 +145,6 @@ class Cache:
         except (FileNotFoundError, NotADirectoryError):
             return []
         return list(map(Path, sorted(own)))
-
-    def _make(self, folder: Path) -> int:
-        """What is inside takes the mode of the cache's own folder, so that users can share it."""
-        if not folder.is_dir():
-            self.folder.mkdir(parents=True, exist_ok=True)
-        mode = stat.S_IMODE(self.folder.stat().st_mode)
-        for inner in (self._root, folder):
-            with suppress(FileExistsError):
-                inner.mkdir()
-                set_mode(inner, mode & ~stat.S_ISVTX)
-        return mode
 
 
 def _suffix(kind: Kind) -> str:

@@ -49,6 +49,7 @@ class Choices:
         self._name, self._seconds = catalog.manifest.name, catalog.settings.timeout
         self._here = (gpu.name, str(gpu.driver), digest(catalog.opened.data))
         self._prefix = re.sub(r"[^a-z0-9]+", "-", gpu.name.lower())
+        self._cache = catalog.cubins.cache
         self._saved: Saved | None = None
         self.path = catalog.settings.tuning / (
             f"{self._prefix}_cuda{gpu.driver}_{self._here[2][:16]}.json"
@@ -82,6 +83,8 @@ class Choices:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
+            if self.path.parent.parent == self._cache.folder:
+                self._cache.make(self.path.parent)
             self.path.parent.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support.packs import document, entry, manifest
 
@@ -44,7 +44,7 @@ def test_an_empty_model_is_refused(rules):
         open_pack("example")
 
 
-def test_the_doctor_shows_each_rules_gpus_and_kernels(rules, run, toy, monkeypatch):
+def test_the_doctor_shows_each_rules_gpus_and_kernels(rules, run, toy, monkeypatch, caplog):
     monkeypatch.setenv("CUBIN_LOADER_SOURCES", str(toy.folder))
     rules(
         {"match": {"name": "k0"}, "when": {"pack": "toy", "gpu_name": ["H20"]}},
@@ -60,6 +60,8 @@ def test_the_doctor_shows_each_rules_gpus_and_kernels(rules, run, toy, monkeypat
         "r3 blocks 3 kernels: Bad. kernels: k0, k1, k2 GPUs: all only if: n is at least 9",
     ):
         assert words in said
+    assert not caplog.messages and run("doctor", "--quirk", "r9").code == 0
+    assert "--quirk r9: no rule" in caplog.text
 
 
 def test_the_doctors_work_is_not_rules_times_kernels(rules, run, tmp_path, monkeypatch):
@@ -74,7 +76,7 @@ def test_the_doctors_work_is_not_rules_times_kernels(rules, run, tmp_path, monke
     assert [len(found["quirks"][n]["names"]) for n in (6, 7)] == [3, 10]
 
 
-VALUES = st.sampled_from([0, 1, True, False, "1", "k0"])
+VALUES = st.sampled_from([0, 1, 1.0, 0.5, True, False, "1", "k0"])
 MATCHES = st.dictionaries(
     st.sampled_from(["a", "b", "name"]), VALUES | st.tuples(VALUES, VALUES), min_size=1
 )
@@ -84,6 +86,7 @@ MATCHES = st.dictionaries(
     st.lists(st.tuples(st.dictionaries(st.sampled_from("ab"), VALUES), st.booleans())),
     st.none() | MATCHES,
 )
+@example([({"a": 1.0}, False), ({"a": True}, False)], {"a": 1})
 def test_the_index_agrees_with_the_rule(drawn, match):
     entries = [
         entry(f"k{n}", attributes=attributes, quirks=["q"] * listed)
