@@ -76,7 +76,14 @@ def publish(
         return signing.merge([old, beside.signature], to.address(layout.signature_file(file)))
 
     def newer_revocations(old: bytes | None) -> bytes | None:
-        return revocations.newest([old, beside.revocations], opened, settings)
+        latest = revocations.newest([old, beside.revocations], opened, settings)
+        if lost := ", ".join(revocations.overlooked([old, beside.revocations], latest)):
+            raise SourceError(
+                f"{label} was revoked in two places, and the later file lacks {lost}. Add that "
+                f"with `cubin-loader revoke` in {to if latest == old else opened.home}, and "
+                "publish again"
+            )
+        return latest
 
     with _changing(to, label, "Publish", settings) as place:
         unchanged(place.read(file))
@@ -86,10 +93,10 @@ def publish(
             progress,
         )
         unchanged(place.read(file))  # a rival may have come while the blobs went up
-        if beside.signature:
-            place.update(layout.signature_file(file), with_signatures)
         if beside.revocations:
             place.update(layout.revocations_file(label), newer_revocations)
+        if beside.signature:
+            place.update(layout.signature_file(file), with_signatures)
         if beside.qualified:
             place.target.write(layout.qualified_file(label), beside.qualified)
         place.update(file, unchanged)
@@ -133,11 +140,15 @@ class _Place:
     seconds: float
 
     def read(self, name: str) -> bytes | None:
-        """A refusal counts as no file, which is safe since `update` then only creates."""
+        """Where a refusal may mean no file, taking it so is safe: `update` then only creates."""
         try:
             return self.target.read(name, limits.DOCUMENT_BYTES, self.seconds)
-        except (MissingError, DeniedError):
+        except MissingError:
             return None
+        except DeniedError:
+            if self.target.denies_missing_files:
+                return None
+            raise
 
     def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
         for _ in range(2):

@@ -23,7 +23,7 @@ from cubin_loader.store.sources.base import MissingError, SourceError, distinct
 from kernel_manifest import documents, limits, quirks
 from kernel_manifest import source_layout as layout
 from kernel_manifest.errors import ManifestError, Problem
-from kernel_manifest.schema import Line, QuirkRule, Record, Sha256
+from kernel_manifest.schema import Line, Name, QuirkRule, Record, Sha256
 
 _PURPOSE = b"cubin-loader revocations 1\0"
 
@@ -33,6 +33,9 @@ class Revocations(Record, frozen=True):
     manifest: Sha256
     serial: int  # rises with each change, so that a stale mirror cannot lift a rule
     quirks: tuple[QuirkRule, ...]
+    lifted: tuple[
+        Name, ...
+    ] = ()  # so that a rule that was taken back is told from one that is lost
     ed25519: tuple[Line, ...] = ()
 
 
@@ -108,6 +111,28 @@ def newest(copies: Iterable[bytes | None], opened: Opened, settings: Settings) -
     return max(filter(None, copies), key=rank, default=None)
 
 
+def overlooked(copies: Iterable[bytes | None], latest: bytes | None) -> list[str]:
+    """The ids in the other copies that the latest neither has nor lifts: it was made elsewhere."""
+    if not latest:
+        return []
+    file = parse(latest)
+    others = [
+        other for other in map(parse, filter(None, copies)) if other.manifest == file.manifest
+    ]
+    ids = {rule.id for other in others for rule in other.quirks}
+    return sorted(ids.difference(file.lifted, (rule.id for rule in file.quirks)))
+
+
+def prevailing(copies: Sequence[bytes | None], opened: Opened, settings: Settings) -> bytes | None:
+    """The newest, with a warning if that costs a rule."""
+    if lost := overlooked(copies, latest := newest(copies, opened, settings)):
+        warn_once(
+            f"the latest revocations of {opened.manifest.label} lack {', '.join(lost)}, which "
+            "nobody lifted. Tell the publisher; until then, put it in CUBIN_LOADER_QUIRKS"
+        )
+    return latest
+
+
 def adopt(
     data: bytes | None, opened: Opened, settings: Settings, *, strict: bool = True
 ) -> bytes | None:
@@ -126,7 +151,7 @@ def keep(data: bytes | None, opened: Opened, settings: Settings) -> None:
     cache = Cache(settings.cache)
     if data:
         with cache.updating():
-            if newest([before := cached(opened, cache), data], opened, settings) != before:
+            if prevailing([before := cached(opened, cache), data], opened, settings) != before:
                 stored = documents.encode(_Cached(1, layout.digest(data), data))
                 cache.write("revocations", layout.digest(opened.data), stored)
 
@@ -155,7 +180,9 @@ def amend(
     replaced = {*lifted, *(rule.id for rule in rules)}
     kept = [rule for rule in before.quirks if rule.id not in replaced]
     # The time keeps the serial rising even if the file before this one was lost.
-    file = Revocations(1, sha256, max(before.serial + 1, int(time.time())), (*kept, *rules))
+    serial = max(before.serial + 1, int(time.time()))
+    gone = {*before.lifted, *lifted}.difference(rule.id for rule in rules)
+    file = Revocations(1, sha256, serial, (*kept, *rules), tuple(sorted(gone)))
     signatures = signing.signatures_of(_message(documents.encode(file)), private_keys)
     return documents.encode(msgspec.structs.replace(file, ed25519=signatures))
 

@@ -82,14 +82,14 @@ def gather(opened: Opened, settings: Settings, *, allow_unsigned: bool = False) 
     return Sidecars(
         signature,
         qualified.known or kept.qualified or None,
-        revocations.newest([*revoked.copies, kept_revocations], opened, settings),
+        revocations.prevailing([*revoked.copies, kept_revocations], opened, settings),
     )
 
 
 def update_revocations(opened: Opened, settings: Settings) -> None:
     """Asks every source for the pack's revocations, and puts the latest in the cache."""
     answers = _revocations(opened, settings)
-    latest = revocations.newest(answers.copies, opened, settings)
+    latest = revocations.prevailing(answers.copies, opened, settings)
     try:
         revocations.keep(revocations.adopt(latest, opened, settings), opened, settings)
     except OSError as error:

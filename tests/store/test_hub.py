@@ -150,6 +150,14 @@ def test_only_the_hubs_own_word_means_unsigned(
             thread.join(5)
 
 
+@pytest.mark.parametrize("file", ["small-1.0.json", "small-1.0.json.sig"])
+def test_a_file_that_cannot_be_read_is_not_overwritten(hub, small, keys, run, file):
+    publish = ("publish", small, "--to", "hf://Team/packs", "--sign")
+    assert run(*publish, keys("first").private).code == 0
+    hub.fault = lambda handler, path: path.endswith(file) and (handler.answer(403) or True)
+    assert "HTTP 403" in run(*publish, keys("second").private).err and len(hub.commits) == 1
+
+
 def test_an_address_with_no_repository(hub, small, run):
     assert "hf://OWNER/NAME" in run("publish", small, "--to", "hf://Team").err
     hub.fault = lambda handler, path: handler.answer(200, b"<html>") or True

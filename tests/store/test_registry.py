@@ -2,6 +2,7 @@
 
 import base64
 import json
+from functools import partial
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -89,6 +90,24 @@ def test_what_is_not_ours_or_not_whole(registry, site, run, tmp_path, monkeypatc
     assert "does not match its digest" in run(*export).err
     layer.unlink()
     assert "lost this layer" in run(*export).err
+
+
+@pytest.mark.heavy
+def test_a_layer_that_cannot_be_read_is_not_overwritten(registry, small, run, serve, tmp_path):
+    """A registry sends its readers on to a store, which a firewall may close."""
+    store = serve(tmp_path / "nothing", always=server.status(403), faulty="")
+    redirect = {"name": "redirect", "options": {"baseurl": store.url}}
+    host = registry(middleware={"storage": [redirect]})
+    layers = partial(
+        requests.get,
+        f"http://{host}/v2/packs/manifests/small-1.0",
+        headers={"Accept": "application/vnd.oci.image.manifest.v1+json"},
+    )
+    publish = ("publish", small, "--to", f"oci+http://{host}/packs")
+    assert run(*publish).code == 0
+    before = layers().json()["layers"]
+    small.write_text(json.dumps(json.loads(small.read_text()) | {"description": "Changed"}))
+    assert "HTTP 403" in run(*publish).err and layers().json()["layers"] == before
 
 
 class TokenRegistry:

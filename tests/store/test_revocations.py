@@ -1,8 +1,10 @@
 """Signed quirk rules that a publisher adds to a released pack."""
 
 import base64
+import itertools
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -96,6 +98,29 @@ def test_a_stale_mirror_neither_hides_it_nor_overwrites_it(
     monkeypatch.setenv("CUBIN_LOADER_SOURCES", serve(stale).url)
     assert run("fetch", site.pinned, "--all").code == 0
     assert chosen(site.pinned) == "next"
+
+
+@pytest.mark.parametrize("first", ["here", "there"])
+def test_rules_made_in_two_places_do_not_displace_each_other(
+    site, small, trusting, revoke, run, caplog, monkeypatch, first
+):
+    monkeypatch.setattr(time, "time", itertools.count(time.time()).__next__)
+    earlier, later = (small, site.path) if first == "here" else (site.path, small)
+    revoke(earlier, site.key, "best", "hangs")
+    revoke(later, site.key, "next", "faults")
+    publish, before = ("publish", small, "--to", site.path.parent), site.revocations.read_bytes()
+    said = run(*publish).err
+    assert "lacks hangs" in said and f"in {later.parent}," in said
+    assert site.revocations.read_bytes() == before
+    assert run("fetch", earlier, "--all").code == run("fetch", later, "--all").code == 0
+    assert "lack hangs, which nobody lifted" in caplog.text
+
+    revoke(later, site.key, "best", "hangs")
+    run("revoke", later, "--lift", "hangs", "--sign", site.key.private)
+    revoke(later, site.key, "next", "more")
+    assert run(*publish).code == 0
+    in_force = json.loads(site.revocations.read_text())["quirks"]
+    assert [rule["id"] for rule in in_force] == ["faults", "more"]
 
 
 @pytest.mark.parametrize("damage", ["changed", "unsigned", "a stranger's", "another pack's"])

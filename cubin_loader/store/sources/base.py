@@ -72,9 +72,11 @@ class Source(ABC):
 class Target(Source):
     """A source that can be published to."""
 
+    denies_missing_files = False
+
     @abstractmethod
     def write(self, name: str, data: bytes, *, replace: bool = True) -> None:
-        """Without `replace`, raises FileExistsError if the name is taken."""
+        """Without `replace`, a rival's file makes this or the transaction fail."""
 
     def transaction(self, message: str, seconds: float) -> AbstractContextManager[object]:
         """Holds the reads and writes of one change, and keeps out rivals as well as it can."""

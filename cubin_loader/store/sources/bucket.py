@@ -18,6 +18,8 @@ from cubin_loader.store.sources.base import (
 
 
 class Bucket(Remote, Target):
+    denies_missing_files = True  # to whoever may not list it
+
     def __init__(self, url: SplitResult) -> None:
         super().__init__(url)
         self._located = PerProcess(self._connect)

@@ -19,6 +19,8 @@ _LOGIN = "check the address, and set HF_TOKEN or run `hf auth login`"
 
 
 class Hub(Bucket):
+    denies_missing_files = False
+
     def __init__(self, url: SplitResult, tokens: Mapping[str, str]) -> None:
         super().__init__(url)
         self._tokens = tokens
