@@ -24,6 +24,8 @@ class _Parallel:
         local_step: LocalStep = moe.fused_experts,
     ) -> None:
         """Every rank of the group makes its layer at the same point, with its own experts."""
+        if experts.expert_map is not None or experts.shared_experts:
+            raise ValueError("each rank needs a range of experts: no map, and no shared experts")
         self._experts, self._group, self._local_step = experts, group, local_step
         own = (
             experts.expert_offset,

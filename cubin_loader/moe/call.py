@@ -18,13 +18,14 @@ from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.records import flatten, rebuild
 from cubin_loader.moe.routing.rule import Routing
 
-_ID_TYPES = (torch.int32, torch.int64)
+_ID_TYPES = (torch.int32, torch.uint32, torch.int64)
 NO_ROUTING = flatten(None)
 
 
 class ExpertRows(NamedTuple):
     """The layer before its last step: token t is the sum over j of
-    `weights[t, j] * rows[positions[t, j]]`, leaving out each position that is -1.
+    `weights[t, j] * rows[positions[t, j]]`, leaving out each position that is -1. Shared experts
+    count in its top_k, and come last.
     """
 
     rows: Tensor  # [tokens * top_k, hidden], by expert; those that no position names are unset
@@ -40,15 +41,20 @@ class Own(NamedTuple):
     ids_out: Any
     weights_out: Any  # these two are the rest of ExpertRows
     positions_out: Any
+    counts_out: Any
     x: Any  # the hidden states, or their codes
     x_scale: Any
     x_global_scale: Any
     logits: Any
     topk_ids: Any
     topk_weights: Any
+    padding: Any
+    token_count: Any
+    shared_gate: Any
 
 
 WRITTEN = Own._fields.index("x")  # those before it
+PLACING = ("padding", "token_count", "shared_gate", "counts_out")  # as the first kernel names them
 
 Tensors = Sequence[Any]
 
@@ -64,6 +70,7 @@ class Spec(NamedTuple):
     finalize: bool = True
     fuse_finalize: bool = False
     pdl: bool = True
+    batch_invariant: bool = False
     force: tuple[str, ...] = ()
 
 
@@ -81,6 +88,7 @@ class Call:
     finalize: bool = True
     fuse_finalize: bool = False
     pdl: bool = True
+    batch_invariant: bool = False
     pack: Pack | None = None
     force: tuple[str, ...] = ()
     out: Tensor | None = None
@@ -88,6 +96,10 @@ class Call:
     ids_out: Tensor | None = None
     weights_out: Tensor | None = None
     positions_out: Tensor | None = None
+    counts_out: Tensor | None = None
+    padding: Tensor | None = None
+    token_count: Tensor | None = None
+    shared_gate: Tensor | None = None
 
     @classmethod
     def of(cls, spec: Spec, tensors: Tensors, pack: Pack | None) -> Self:
@@ -98,7 +110,9 @@ class Call:
             x = QuantizedStates(spec.states, x, own.x_scale, **options)  # type: ignore[arg-type]
         routed = (own.logits, routing, own.topk_ids, own.topk_weights)
         switches = (spec.scale_input, spec.finalize, spec.fuse_finalize, spec.pdl)
-        return cls(x, experts, *routed, *switches, pack, spec.force, *own[:WRITTEN])
+        call = cls(x, experts, *routed, *switches, spec.batch_invariant, pack, spec.force)
+        named = (*Own._fields[:WRITTEN], *PLACING)
+        return replace(call, **{name: getattr(own, name) for name in named})
 
     def flat(self) -> tuple[Spec, Tensors]:
         x, experts = self.hidden_states, self.experts.flat
@@ -108,16 +122,22 @@ class Call:
             states = (x.data, x.scale, x.global_scale, x.format, x.swizzled)
         switches = (self.scale_input, self.finalize, self.fuse_finalize, self.pdl)
         force = self.force if isinstance(self.force, str) else tuple(self.force)
-        return Spec(experts.text, routing.text, *states[3:], *switches, force), (
+        return Spec(
+            experts.text, routing.text, *states[3:], *switches, self.batch_invariant, force
+        ), (
             self.out,
             self.workspace,
             self.ids_out,
             self.weights_out,
             self.positions_out,
+            self.counts_out,
             *states[:3],
             self.logits,
             self.topk_ids,
             self.topk_weights,
+            self.padding,
+            self.token_count,
+            self.shared_gate,
             *routing.tensors,
             *experts.tensors,
         )
@@ -136,15 +156,23 @@ class Call:
         return self.topk_ids.shape[1]
 
     @property
+    def token_slots(self) -> int:
+        return self.top_k + self.experts.shared_experts
+
+    @property
     def out_shape(self) -> tuple[int, int]:
         tokens = self.data.shape[0]
-        return tokens if self.finalize else tokens * self.top_k, self.experts.sizes.hidden
+        return tokens if self.finalize else tokens * self.token_slots, self.experts.sizes.hidden
 
     def check_inputs(self, any_float: bool = False) -> None:
         x, experts = self.hidden_states, self.experts
         check_experts(experts)
         if self.fuse_finalize and not self.finalize:
             raise ValueError("fuse_finalize=True contradicts finalize=False")
+        if self.fuse_finalize and self.batch_invariant:
+            raise ValueError(
+                "fuse_finalize=True sums in no fixed order, so it is not batch_invariant"
+            )
         if isinstance(self.force, str):
             raise TypeError(f"force takes a tuple of kernel names; write ({self.force!r},)")
         device, padded = experts.gate_up.device, experts.gate_up.shape[2]
@@ -171,6 +199,27 @@ class Call:
             arguments.check_tensor("logits", self.logits, arguments.FLOATS, scores, device)
             assert self.routing is not None and self.logits is not None
             self.routing.check_logits(self.logits)
+        self._check_placing(tokens, device)
+
+    def _check_placing(self, tokens: int, device: torch.device) -> None:
+        if self.token_slots > arguments.MAX_TOP_K:
+            raise ValueError(
+                f"top_k={self.top_k} and {self.experts.shared_experts} shared experts are together "
+                f"over the limit of {arguments.MAX_TOP_K}; run the shared ones apart"
+            )
+        if self.padding is not None:
+            arguments.check_tensor("padding", self.padding, [torch.bool], (tokens,), device)
+        if (count := self.token_count) is not None:
+            arguments.check_tensor("token_count", count, [torch.int32], None, device)
+            arguments.check_shape("token_count", count.shape, (1,)[: count.ndim])
+        if (gate := self.shared_gate) is not None:
+            arguments.check_tensor("shared_gate", gate, arguments.FLOATS, None, device)
+            arguments.check_shape("shared_gate", gate.shape, (tokens, 1)[: gate.ndim or 1])
+            if not self.experts.shared_experts or self.scale_input:
+                raise ValueError(
+                    "shared_gate weighs the output of shared experts, so it needs Experts that "
+                    "have some, and a routing without scale_input"
+                )
 
     def check_outputs(self) -> None:
         """After `check_inputs`."""
@@ -185,6 +234,11 @@ class Call:
         if self.ids_out is not None:
             types, shape = (torch.int16, *_ID_TYPES), (x.shape[0], self.top_k)
             arguments.check_tensor("ids_out", self.ids_out, types, shape, x.device)
+        if (counts := self.counts_out) is not None:
+            total = (self.experts.sizes.total,)
+            arguments.check_tensor("counts_out", counts, [torch.int32], total, x.device)
+            if not counts.is_contiguous():
+                raise ValueError("counts_out is added to in place, so it must be contiguous")
 
     def differentiable(self) -> list[tuple[str, Tensor | None]]:
         """What a caller could expect a gradient to reach."""
@@ -192,7 +246,8 @@ class Call:
         named = zip(self.experts.flat.names, self.experts.flat.tensors, strict=True)
         # transformers keeps scales as parameters, which need a gradient by default.
         weights = [(name, tensor) for name, tensor in named if not name.endswith("_scale")]
-        return [("hidden_states", self.data), routed, ("out", self.out), *weights]
+        gate = ("shared_gate", self.shared_gate)
+        return [("hidden_states", self.data), routed, gate, ("out", self.out), *weights]
 
     def with_outputs(self) -> Self:
         """With those made that the caller did not give."""
@@ -200,8 +255,9 @@ class Call:
         if self.out is None:
             made["out"] = x.new_empty(self.out_shape, dtype=self.experts.sizes.dtype)
         if not self.finalize and self.weights_out is None:
-            made["weights_out"] = x.new_empty((x.shape[0], self.top_k), dtype=torch.float32)
-            made["positions_out"] = x.new_empty((x.shape[0], self.top_k), dtype=torch.int32)
+            slots = (x.shape[0], self.token_slots)
+            made["weights_out"] = x.new_empty(slots, dtype=torch.float32)
+            made["positions_out"] = x.new_empty(slots, dtype=torch.int32)
         return replace(self, **made)  # type: ignore[arg-type]
 
     def result(self) -> Tensor | ExpertRows:

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from cubin_loader import Gpu, Pack, layouts
 from cubin_loader.moe import arguments
-from cubin_loader.moe.call import Call, ExpertRows, Own, Spec, Tensors
+from cubin_loader.moe.call import PLACING, Call, ExpertRows, Own, Spec, Tensors
 from cubin_loader.moe.formats.layouts import check_in_place
 from cubin_loader.moe.formats.states import readable, source_of
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.pipelines.base import Pipeline
 from cubin_loader.moe.pipelines.choice import Planner
 from cubin_loader.moe.pipelines.request import Request
-from cubin_loader.moe.pipelines.workspace import Workspace, workspace_of
+from cubin_loader.moe.pipelines.workspace import Workspace
 from cubin_loader.moe.records import rebuild
 from cubin_loader.moe.routing.launch import Router
 
@@ -31,10 +31,8 @@ Result = Tensor | ExpertRows
 
 _KEPT = 4096  # entries in each table, which starts afresh when it is full
 _OWN, _X = len(Own._fields), Own._fields.index("x")
-_BY_TOKEN = [
-    Own._fields.index(name)
-    for name in ("out", "ids_out", "x", "logits", "topk_ids", "topk_weights")
-]
+_READ_BY_TOKEN = ("logits", "topk_ids", "topk_weights", "padding", "shared_gate")
+_BY_TOKEN = [Own._fields.index(name) for name in ("out", "ids_out", "x", *_READ_BY_TOKEN)]
 
 # As in Inductor's code: on the current GPU, and in half the time of torch.empty.
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -98,8 +96,11 @@ class Plans:
         staged = _staged(call)
         tensors = staged.flat()[1]
         planner, tokens = self.planner(staged, tensors, pack, device), call.data.shape[0]
-        plan, workspace = planner.plan(tokens), workspace_of(tokens, call.top_k, call.experts)
-        _check_workspace(call.workspace, workspace.size)
+        plan, workspace = planner.plan(tokens), planner.request.workspace(tokens)
+        if call.workspace is not None:
+            _check_workspace(call.workspace, planner.request.workspace(tokens, merging=True).size)
+            if len(call.workspace) < workspace.size:  # as `workspace_bytes` counts on merged slots
+                staged = replace(staged, workspace=None)
         if (
             staged is call
             and call.finalize
@@ -117,7 +118,8 @@ class Plans:
         return _launch_in_steps(call, staged.with_outputs(), plan, workspace)
 
     def planner(self, call: Call, tensors: Tensors, pack: Pack, device: int | Gpu) -> Planner:
-        small = (call.logits, call.topk_ids, call.topk_weights, call.ids_out)
+        small = [call.logits, call.topk_ids, call.topk_weights, call.ids_out]
+        small += [getattr(call, name) for name in PLACING]
         types = [None if tensor is None else tensor.dtype for tensor in small]
         weights = layouts(*tensors[_OWN:])
         key = (device, weights, call.top_k, source_of(call.hidden_states), *types)
@@ -134,7 +136,7 @@ class Plans:
         if not self._checked or not (checked := self._checked.get(_kind_of(tensors))):
             return None
         x, given, request = tensors[_X], tensors[1], checked.planner.request
-        workspace = workspace_of(tokens := x.shape[0], request.top_k, request.call.experts)
+        workspace = request.workspace(tokens := x.shape[0])
         if not arguments.readable_in_place(x) or (
             given is not None and len(given) < workspace.size
         ):
@@ -201,7 +203,7 @@ def _kind_of(tensors: Tensors) -> bytes | None:
     first, counts = list(tensors), set()
     for position in _BY_TOKEN:
         if (tensor := first[position]) is not None:
-            if tensor.ndim != 2:
+            if not tensor.ndim:
                 return None
             counts.add(tensor.shape[0])
             first[position] = tensor[:1]
@@ -226,7 +228,7 @@ def _empty_beside(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) 
 def _staged(call: Call) -> Call:
     """The call itself, or one with copies in the places of the tensors that need them."""
     changes: dict[str, Any] = {"hidden_states": readable(call.hidden_states)}
-    for name in ("logits", "topk_ids", "topk_weights"):
+    for name in _READ_BY_TOKEN:
         changes[name] = arguments.dense(getattr(call, name))
     for name in ("out", "ids_out"):
         changes[name] = _writable(name, getattr(call, name))
@@ -254,13 +256,13 @@ def _writable(name: str, tensor: Tensor | None) -> Tensor | None:
     return tensor.new_empty(tensor.shape)
 
 
-def _check_workspace(given: Tensor | None, size: int) -> None:
-    if given is not None and given.numel() < size:
+def _check_workspace(given: Tensor, size: int) -> None:
+    if given.numel() < size:
         raise ValueError(
             f"workspace has {given.numel()} bytes, and this call needs {size}; "
             "size it with moe.workspace_bytes"
         )
-    if given is not None and (not given.is_contiguous() or given.data_ptr() % 16):
+    if not given.is_contiguous() or given.data_ptr() % 16:
         raise ValueError(
             "workspace must be contiguous and 16-byte aligned, as torch.empty makes it"
         )

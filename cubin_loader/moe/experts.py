@@ -9,8 +9,10 @@ from torch import Tensor
 from cubin_loader.moe import arguments
 from cubin_loader.moe.activation import Activation
 from cubin_loader.moe.arguments import DTYPES
+from cubin_loader.moe.formats import joining
 from cubin_loader.moe.formats.base import Format
 from cubin_loader.moe.formats.foreign import Foreign
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.formats.packing import SCALE_TYPES, Layout, Prepared, prepare
 from cubin_loader.moe.formats.table import DENSE, FORMATS, format_named
 from cubin_loader.moe.formats.weights import Quantized
@@ -30,6 +32,8 @@ class ExpertOptions(TypedDict, total=False):
     total_experts: int | None
     hidden_size: int | None
     intermediate_size: int | None
+    expert_map: Tensor | None
+    shared_experts: int
 
 
 # Passed explicitly, because torch.compile cannot trace an object that is a dataclass's default.
@@ -40,10 +44,11 @@ class Sizes(NamedTuple):
     """With every default filled in, and without padding."""
 
     dtype: torch.dtype
-    local: int
-    total: int
+    local: int  # with the shared ones
+    total: int  # that tokens choose from
     hidden: int
     intermediate: int
+    shared: int = 0
 
 
 @record
@@ -52,10 +57,12 @@ class Experts:
     """Make one with a class method. 16-bit and FP8 weights are used where they lie.
 
     `gate_up` is [experts, 2 * intermediate, hidden], and `down` is [experts, hidden, intermediate].
-    16-bit ones may be transposed views.
-    `layout` says where the gate's rows are; interleaved means even rows. A rank that holds some of
-    the experts gives `expert_offset` and `total_experts`. For zero-padded weights, `hidden_size`
-    and `intermediate_size` give the real sizes.
+    16-bit ones may be transposed views. `layout` says where the gate's rows are; interleaved means
+    even rows. For zero-padded weights, `hidden_size` and `intermediate_size` give the real sizes.
+
+    A rank that holds some of the experts gives `expert_offset` and `total_experts`, or else an
+    `expert_map`: int32 [total] or [total, replicas], with each expert's local index or -1. Token t
+    reads column t % replicas. The last `shared_experts` of the local experts serve every token.
     """
 
     gate_up: Weights
@@ -70,6 +77,8 @@ class Experts:
     total_experts: int | None = None
     hidden_size: int | None = None
     intermediate_size: int | None = None
+    expert_map: Tensor | None = None
+    shared_experts: int = 0
     sizes: ClassVar[Sizes]  # each instance has its own of these two
     flat: ClassVar[Flat]
 
@@ -100,6 +109,34 @@ class Experts:
         )
         return cls(gate_up, _ready("down", down, None, dtype), dtype=dtype, **_DEFAULTS | options)
 
+    def with_shared(self, shared: "Experts") -> Self:
+        """A copy in which `shared`, in the same format, also serves every token.
+
+        Its intermediate size may be any multiple of these experts'.
+        """
+        if not isinstance(shared, Experts) or Foreign in (type(self.down), type(shared.down)):
+            raise TypeError("shared must be a moe.Experts, and neither in another library's layout")
+        pieces, rest = divmod(shared.sizes.intermediate, width := self.sizes.intermediate)
+        scale = getattr(shared.down, "scale", None)
+        blocks = pieces > 1 and scale is not None and scale.shape[2:] not in ((), (1,))
+        if rest or (blocks and width % FP8_GROUP):
+            raise ValueError(
+                f"the shared experts' intermediate size, {shared.sizes.intermediate}, cannot be "
+                f"cut into pieces of {width} with whole blocks of scales; run them apart"
+            )
+        same = self.sizes.dtype, self.sizes.hidden, self.layout
+        if (shared.sizes.dtype, shared.sizes.hidden, shared.layout) != same:
+            raise ValueError(f"the shared experts need the dtype, hidden size and layout {same}")
+        rows = joining.by_rows(pieces, 1 + self._halves_apart)
+        cuts = dict.fromkeys(("gate_up", "gate_up_bias", "activation"), rows)
+        cuts |= {"down": joining.by_columns(pieces), "down_bias": joining.once(pieces)}
+        changes = {
+            name: joining.joined(name, getattr(self, name), getattr(shared, name), cut)
+            for name, cut in cuts.items()
+        }
+        count = self.shared_experts + pieces * shared.sizes.local
+        return replace(self, **changes, shared_experts=count)
+
     def __post_init__(self) -> None:
         if not isinstance(self.activation, Activation):
             raise TypeError("activation must be a moe.Activation, such as Activation.swiglu()")
@@ -107,6 +144,7 @@ class Experts:
         if not self.activation.gated and self.layout != "gate_first":
             raise ValueError(f"layout={self.layout!r} needs a gated activation")
         self._check_formats()
+        self._check_placement()
         self._spread_scales()
         object.__setattr__(self, "sizes", self._sizes())
         self._check_weights()
@@ -123,21 +161,26 @@ class Experts:
                 arguments.check_tensor(name, value, [torch.float32], [local], device)
         object.__setattr__(self, "flat", flatten(self))
 
+    @property
+    def _halves_apart(self) -> bool:
+        return self.activation.gated and self.layout != "interleaved"
+
     def _spread_scales(self) -> None:
         """To the kernels, the two halves are the gate and the up."""
-        apart = self.activation.gated and self.layout != "interleaved"
-        for name in ("down",) if apart else ("gate_up", "down"):
+        for name in ("down",) if self._halves_apart else ("gate_up", "down"):
             if isinstance(weights := getattr(self, name), Quantized) and weights.by_halves:
                 object.__setattr__(self, name, weights.by_rows())
 
     def _sizes(self) -> Sizes:
         first, (local, _, hidden) = self.gate_up, self.gate_up.shape
+        total = local - self.shared_experts if self.expert_map is None else len(self.expert_map)
         return Sizes(
             first.dtype if isinstance(first, Tensor) else self.dtype or torch.bfloat16,
             local,
-            local if self.total_experts is None else self.total_experts,
+            total if self.total_experts is None else self.total_experts,
             hidden if self.hidden_size is None else self.hidden_size,
             self.down.shape[2] if self.intermediate_size is None else self.intermediate_size,
+            self.shared_experts,
         )
 
     def _check_weights(self) -> None:
@@ -174,7 +217,7 @@ class Experts:
                 "down", down, [gate_up.dtype], ("experts", "hidden", "intermediate")
             )
             arguments.check_choice("dtype", self.dtype, (None, gate_up.dtype))
-            return None
+            return
         arguments.check_choice("dtype", dtype := self.dtype or torch.bfloat16, DTYPES)
         layouts = (self.layout if self.activation.gated else None, None)
         for name, weight, layout in zip(("gate_up", "down"), (gate_up, down), layouts, strict=True):
@@ -211,9 +254,24 @@ class Experts:
         if gated and gate_up.n % 16:
             raise ValueError("gate_up must have a multiple of 8 rows each for gate and for up")
 
+    def _check_placement(self) -> None:
+        local = self.gate_up.shape[0]
+        arguments.check_count("the number of experts in gate_up", local, 1, arguments.MAX_EXPERTS)
+        most_shared = min(local, arguments.MAX_TOP_K) - 1
+        arguments.check_count("shared_experts", self.shared_experts, 0, most_shared)
+        if (places := self.expert_map) is None:
+            return
+        arguments.check_tensor("expert_map", places, [torch.int32], None, self.gate_up.device)
+        total = "total experts" if self.total_experts is None else self.total_experts
+        arguments.check_shape("expert_map", places.shape, (total, "replicas")[: places.ndim or 1])
+        if not (places.numel() and places.is_contiguous()):
+            raise ValueError("expert_map is used in place, so it must be contiguous, and not empty")
+        if self.expert_offset != 0:
+            raise ValueError("give expert_map or expert_offset, and not both")
+
     def _check_range(self) -> None:
-        local, most = self.sizes.local, arguments.MAX_EXPERTS
-        arguments.check_count("the number of experts in gate_up", local, 1, most)
+        most = arguments.MAX_EXPERTS
+        local = self.sizes.local - self.shared_experts if self.expert_map is None else 1
         if self.expert_offset != 0 and self.total_experts is None:
             raise ValueError("expert_offset needs total_experts, the number on all ranks together")
         arguments.check_count("total_experts", self.sizes.total, local, most)

@@ -1,15 +1,16 @@
 """The layer's public functions."""
 
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
+import torch
 from torch import Tensor
 
 from cubin_loader import Pack
 from cubin_loader.moe import arguments, dispatch
-from cubin_loader.moe.call import Call, ExpertRows
-from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.call import Call, ExpertRows, check_experts
+from cubin_loader.moe.experts import Experts, Sizes
 from cubin_loader.moe.formats.states import States
-from cubin_loader.moe.pipelines.workspace import workspace_of
+from cubin_loader.moe.pipelines.workspace import Workspace, has_fp8_rows
 from cubin_loader.moe.routing.rule import Routing
 
 
@@ -20,6 +21,11 @@ class Options(TypedDict, total=False):
     workspace: Tensor | None  # uint8 scratch of `workspace_bytes`, for one call at a time
     fuse_finalize: bool  # sum in GEMM2, in no fixed order; needs the quirk `unordered-sum` allowed
     pdl: bool  # let each kernel start while the one before it ends; on by default
+    batch_invariant: bool  # a token's bits depend neither on its batch nor on its place in it
+    padding: Tensor | None  # bool [tokens]: those rows touch no expert, and give zeros
+    token_count: Tensor | None  # an int32 on the GPU: the rows from it on are padding
+    shared_gate: Tensor | None  # [tokens] logits, whose sigmoid weighs the shared experts
+    counts_out: Tensor | None  # int32 [experts]: has added to it how many real tokens chose each
     pack: Pack | None  # the MoE pack, opened with settings of your own
     force: tuple[str, ...]  # names of kernels to use in place of the cost model's choice
 
@@ -111,12 +117,51 @@ def route(logits: Tensor, routing: Routing, *, pack: Pack | None = None) -> tupl
     return dispatch.route(logits, routing, pack)
 
 
-def workspace_bytes(tokens: int, top_k: int, experts: Experts) -> int:
-    """The size of a workspace that serves any call with up to this many tokens."""
-    arguments.check_count("top_k", top_k, 1, arguments.MAX_TOP_K)
-    arguments.check_count("tokens", tokens, 0, arguments.MAX_SLOTS // top_k)
-    size: int = workspace_of(tokens, top_k, experts).size
+@overload
+def workspace_bytes(tokens: int, top_k: int, experts: Experts) -> int: ...
+@overload
+def workspace_bytes(
+    tokens: int,
+    top_k: int,
+    *,
+    hidden_size: int,
+    intermediate_size: int,
+    local_experts: int,
+    fp8: bool = False,
+    shared_experts: int = 0,
+) -> int: ...
+def workspace_bytes(tokens: int, top_k: int, experts: Experts | None = None, **shape: Any) -> int:
+    """The size of a workspace that serves any call with up to this many tokens.
+
+    Before the weights exist, give their shape. `local_experts` counts the shared ones too.
+    """
+    if experts is None:
+        sizes, fp8 = _shape_of(**shape)
+    elif shape:
+        raise TypeError("give the experts or their shape, and not both")
+    else:
+        check_experts(experts)
+        sizes, fp8 = experts.sizes, has_fp8_rows(experts)
+    arguments.check_count("top_k", top_k, 1, arguments.MAX_TOP_K - sizes.shared)
+    arguments.check_count("tokens", tokens, 0, arguments.MAX_SLOTS // (top_k + sizes.shared))
+    size: int = Workspace.of(tokens, top_k, sizes, fp8).size
     return size
+
+
+def _shape_of(
+    *,
+    hidden_size: int,
+    intermediate_size: int,
+    local_experts: int,
+    fp8: bool = False,
+    shared_experts: int = 0,
+) -> tuple[Sizes, bool]:
+    arguments.check_count("hidden_size", hidden_size, 1, arguments.MAX_WIDTH)
+    arguments.check_count("intermediate_size", intermediate_size, 1, arguments.MAX_WIDTH)
+    arguments.check_count("local_experts", local_experts, 1, arguments.MAX_EXPERTS)
+    arguments.check_count("shared_experts", shared_experts, 0, local_experts - 1)
+    widths = (hidden_size, intermediate_size)
+    return Sizes(torch.bfloat16, local_experts, local_experts, *widths, shared_experts), bool(fp8)
 
 
 def _run(call: Call, ids_out: Tensor | None, options: Options) -> Tensor | ExpertRows:

@@ -1,6 +1,7 @@
 """`Layer`: the owner of one MoE layer's weights, its routing rule and its plans."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from operator import is_
 from typing import Any, Self
 
@@ -9,7 +10,16 @@ from torch import Tensor, nn
 
 from cubin_loader import Pack
 from cubin_loader.moe import arguments, dispatch, execution, state
-from cubin_loader.moe.call import NO_ROUTING, Call, Own, Spec, Tensors, check_experts, check_routing
+from cubin_loader.moe.call import (
+    NO_ROUTING,
+    WRITTEN,
+    Call,
+    Own,
+    Spec,
+    Tensors,
+    check_experts,
+    check_routing,
+)
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.functions import fused_experts, fused_moe
@@ -17,7 +27,7 @@ from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.records import rebuild
 from cubin_loader.moe.routing.rule import Routing
 
-_NONE = (None,) * 5
+_NONE = (None,) * WRITTEN
 
 
 class Layer(nn.Module):
@@ -56,7 +66,8 @@ class Layer(nn.Module):
             given, weights = topk_ids is not None, self._parameters.values()
             if given and self._has_bias:
                 _, *weights = weights  # type: ignore[assignment]
-            tensors = (*_NONE, hidden_states, None, None, logits, topk_ids, topk_weights, *weights)
+            routed = (logits, topk_ids, topk_weights, None, None, None)
+            tensors = (*_NONE, hidden_states, None, None, *routed, *weights)
             if torch.compiler.is_compiling():
                 out = self._trace(self._specs[1 if given else 0], tensors)
             else:
@@ -85,11 +96,13 @@ class Layer(nn.Module):
     def routing(self) -> Routing | None:
         return self._records()[1]
 
-    def preload(self, max_tokens: int = 8192, *, top_k: int | None = None) -> list[str]:
+    def preload(
+        self, max_tokens: int = 8192, *, top_k: int | None = None, batch_invariant: bool = False
+    ) -> list[str]:
         """Fetches and loads each kernel that calls of up to `max_tokens` can use.
 
-        It covers logits and given ids, with 16-bit hidden states and the default options, and
-        gives the names. A layer with no routing needs `top_k`.
+        It covers logits and given ids, with 16-bit hidden states and summed rows, and gives the
+        names. A layer with no routing needs `top_k`.
         """
         experts, routing = self._records()
         top_k = routing.top_k if top_k is None and routing else top_k
@@ -103,11 +116,13 @@ class Layer(nn.Module):
         )
         ids, weights = (x.new_empty(1, top_k, dtype=t) for t in (torch.int32, torch.float32))
         calls = [Call(x, experts, None, None, ids, weights, self._scale_input)]
+        calls.append(replace(calls[0], token_count=ids[0, 0]))  # which always needs `assign`
         if routing:
             logits = weights.new_empty(1, sizes.total)
             calls.append(Call(x, experts, logits, routing, scale_input=self._scale_input))
         kernels = {}
         for call in calls:
+            call.batch_invariant = batch_invariant
             spec, tensors = call.flat()
             planner = execution.plans_for(pack, spec).planner(call, tensors, pack, device)
             plans = {planner.plan(tokens) for tokens in planner.turning_points(max_tokens)}
@@ -118,10 +133,11 @@ class Layer(nn.Module):
 
     def extra_repr(self) -> str:
         experts, routing = self._records()
-        dtype, local, total, hidden, intermediate = experts.sizes
+        dtype, local, total, hidden, intermediate, shared = experts.sizes
         kind = getattr(experts.gate_up, "format", dtype)
         top = f", top {routing.top_k}" if routing else ""
-        return f"{local} of {total} experts, {hidden} x {intermediate}, {kind}{top}"
+        also = f" and {shared} shared" if shared else ""
+        return f"{local - shared} of {total} experts{also}, {hidden} x {intermediate}, {kind}{top}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_plans": None, "_built": None}  # type: ignore[no-untyped-call]

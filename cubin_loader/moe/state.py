@@ -98,7 +98,7 @@ def converted(experts: Experts, routing: Routing | None, fn: Callable[[Tensor], 
             changes[side] = prepare(
                 replace(plain, scale=plain.scale.to(scale_type)), weights.layout
             )
-    for field in (*_SIDES, "activation", "gate_up_bias", "down_bias"):
+    for field in (*_SIDES, "activation", "gate_up_bias", "down_bias", "expert_map"):
         changes.setdefault(field, _with(getattr(experts, field), field, named))
     return replace(experts, **changes), _with(routing, "routing", named)
 

@@ -73,16 +73,11 @@ def cutlass_fused_moe_workspace_size(
 
 
 def _size(tokens: int, top_k: int, local: int, hidden: int, intermediate: int, fp8: bool) -> int:
-    if min(local, hidden, intermediate) < 1:
-        raise ValueError(
-            "the number of local experts, hidden_size and intermediate_size must be positive, "
-            f"not {local}, {hidden} and {intermediate}"
-        )
-
-    def weights(n: int, k: int) -> Tensor | moe.Quantized:
-        dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16
-        data = torch.empty(local, n, k, dtype=dtype, device="meta")
-        return moe.Quantized.fp8(data, torch.empty(local, device="meta")) if fp8 else data
-
-    experts = moe.Experts(weights(2 * intermediate, hidden), weights(hidden, intermediate))
-    return moe.workspace_bytes(tokens, top_k, experts)
+    return moe.workspace_bytes(
+        tokens,
+        top_k,
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        local_experts=local,
+        fp8=fp8,
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.experts import ExpertOptions, Experts
 from cubin_loader.moe.formats.foreign import Foreign
 
 
@@ -33,8 +33,8 @@ def converted(experts: Experts) -> Experts:
     first, second = experts.gate_up, experts.down
     if not (isinstance(first, Foreign) and isinstance(second, Foreign)):
         return experts
-    same = ("layout", "expert_offset", "total_experts", "hidden_size", "intermediate_size")
-    options = real_terms(experts) | {name: getattr(experts, name) for name in same}
+    options = {name: getattr(experts, name) for name in ExpertOptions.__annotations__}
+    options |= real_terms(experts)
     gate_up, down = first.converted(), second.converted()
     if isinstance(gate_up, Tensor) or isinstance(down, Tensor):
         return Experts(gate_up, down, **options)

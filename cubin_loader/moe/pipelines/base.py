@@ -74,10 +74,9 @@ class Pipeline:
         arrays = ("slot_weights", "slot_rows", "row_slots", "row_weights", "counts")
         return {name: getattr(workspace, name) for name in arrays} | {
             "tokens": tokens,
-            "top_k": self.request.top_k,
+            "top_k": self.request.token_slots,
             "chunk_tokens": each,
             "chunks": chunks,
-            "expert_offset": self.request.call.experts.expert_offset,
             "local_experts": self.request.sizes.local,
             ...: 0,
         }
@@ -95,13 +94,14 @@ class Pipeline:
     ) -> Any:
         """Routes, or takes the given ids."""
         call, rule = self.request.call, self.request.rule
+        rest = (sort, self.request.placement(), self.request.placing, *conversion)
         if call.routing is not None:
             inputs = (OWN.logits, call.routing.bias, OWN.ids_out, None, SCRATCH, rule)
-            return self.bind(kernel, *inputs, sort, *conversion, grid=grid)
+            return self.bind(kernel, *inputs, *rest, grid=grid)
         assert call.topk_ids is not None and call.topk_weights is not None
         ids = (OWN.topk_ids, call.topk_ids.itemsize)
         weights = (OWN.topk_weights, TYPE_NAMES[call.topk_weights.dtype])
-        return self.bind(kernel, *ids, *weights, SCRATCH, sort, *conversion, grid=grid)
+        return self.bind(kernel, *ids, *weights, SCRATCH, *rest, grid=grid)
 
     def multiply(
         self,
@@ -117,7 +117,7 @@ class Pipeline:
         side = request.gemm1 if first else request.gemm2
         activation, constants = request.call.experts.activation.for_kernels()
         tensors = tensors | side.tensors | (constants if first else {})
-        problem = problem | side.problem | {"top_k": request.top_k, "activation": activation}
+        problem = problem | side.problem | {"top_k": request.token_slots, "activation": activation}
         if quantizes_for and (static := quantizes_for.input_scale) is not None:
             tensors["input_scales"], problem["input_scale_type"] = static, TYPE_NAMES[static.dtype]
         arguments = (tensors | {"workspace": SCRATCH, ...: 0}, problem | NOTHING)

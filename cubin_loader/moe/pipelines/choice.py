@@ -28,7 +28,7 @@ class Planner:
     def __init__(self, pack: Pack, request: Request, tuned: bool = True) -> None:
         self.request, self._pack = request, ref(pack)
         self._bounds = [(bounds, 1) for bounds in pack.bounds("tokens")]
-        self._bounds += [(bounds, request.top_k) for bounds in pack.bounds("slots")]
+        self._bounds += [(bounds, request.token_slots) for bounds in pack.bounds("slots")]
         choices = saved.choices_of(pack, request.gpu)
         self._saved = choices.get(saved.layer_key(request)) if tuned else {}
         self._load = cost.expected_load(request.share, request.sizes.local)
@@ -48,7 +48,7 @@ class Planner:
         return self._choosers[held]
 
     def plan(self, tokens: int) -> Pipeline:
-        check_slots(tokens, self.request.top_k)
+        check_slots(tokens, self.request.token_slots)
         chooser, index = self.chooser(tokens), cost.range_of(tokens)
         preferred = saved.preferred(self._saved, tokens) if self._saved else ()
         if plan := self._by_range.get((chooser, index, preferred)):
@@ -56,6 +56,8 @@ class Planner:
         pipeline, pair = self._pipeline(chooser, index, preferred), list[KernelEntry]()
         for op in GEMMS:
             more = pipeline.needs(self.request, pair[0] if pair else None)
+            if self.request.call.batch_invariant and tokens > 1:  # a family's tiles sum alike
+                more["family"] = getattr(self.plan(1), op).attributes["family"]
             needs = self.request.needs(op) | pipeline.marks | more
             pair.append(chooser.choose(op, lambda e: self._time(e, index), preferred, **needs))
         key = (chooser, pair[0].name, pair[1].name, pipeline.regime(tokens))

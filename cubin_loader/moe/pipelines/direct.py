@@ -24,7 +24,8 @@ class Direct(Pipeline):
     @staticmethod
     def serves(request: Request) -> bool:
         call = request.call
-        return request.source.encoding == request.dtype and call.finalize and not call.fuse_finalize
+        summed = call.finalize and not call.fuse_finalize
+        return request.source.encoding == request.dtype and summed and not call.batch_invariant
 
     @staticmethod
     def estimate(attributes: Attributes, side: Projection, load: Load, sms: int) -> Times:
@@ -40,7 +41,7 @@ class Direct(Pipeline):
     ) -> list[list[Any]]:
         request, call, (count, each, chunks) = self.request, self.request.call, numbers
         slots: dict[Any, object] = {"tokens": count, "local_experts": request.sizes.local, ...: 0}
-        if request.rule:  # it leaves local ids in the workspace
+        if request.rule or request.places:  # the first kernel leaves local ids in the workspace
             sort = self.sort(workspace, count, each, chunks)
             steps = [self.start(self.first_kernel(chooser), sort, chunks)]
             given = {"ids": SCRATCH, "slot_weights": SCRATCH}

@@ -24,7 +24,6 @@ _MOST_WORK = 1 << 30  # a GEMM numbers its tiles with an int
 
 class Numbers(NamedTuple):
     tokens: Any
-    slots: Any
     chunk_tokens: Any
     chunks: Any
     counters: Any
@@ -68,19 +67,19 @@ class Grouped(Pipeline):
 
     def numbers(self, tokens: int, workspace: Workspace) -> Numbers:
         request, sizes, sms = self.request, self.request.sizes, self.request.sms
-        slots, (each, chunks) = tokens * request.top_k, chunks_of(tokens)
-        counters = self._fp8_rows * slots * ceil_div(sizes.intermediate, FP8_GROUP)
+        each, chunks = chunks_of(tokens)
+        counters = self._fp8_rows * workspace.rows * ceil_div(sizes.intermediate, FP8_GROUP)
         work = max(tokens * sizes.hidden * self._converts, counters)
         helpers = min(ceil_div(work, self._first_channels), _HELPERS_PER_SM * sms)
         tables = []
         for name, tile_tokens, columns, cluster, most in self._tiles:
-            capacity = table_capacity(slots, sizes.local, tile_tokens)
+            capacity = table_capacity(workspace.rows, sizes.local, tile_tokens)
             if capacity * columns > _MOST_WORK:
                 raise ValueError(f"{name} would have over {_MOST_WORK} tiles; split the batch")
             tables += capacity, min(ceil_div(capacity * columns, cluster), most) * cluster
         combiners = min(self._most_combiners, ceil_div(_COMBINERS_PER_SM * sms, tokens))
         stays = tokens * request.share * sizes.local * sizes.hidden * 2 <= _L2_BYTES
-        start = (tokens, slots, each, chunks, counters, chunks + helpers)
+        start = (tokens, each, chunks, counters, chunks + helpers)
         return Numbers._make((*start, *tables, combiners, stays))
 
     def launches(
@@ -110,7 +109,7 @@ class Grouped(Pipeline):
         combine = chooser.kernel(chooser.choose("combine", dtype=request.dtype))
         self._most_combiners = ceil_div(request.sizes.hidden, _channels_of(combine))
         shape = {
-            "top_k": request.top_k,
+            "top_k": request.token_slots,
             "hidden": request.sizes.hidden,
             "weighted": not call.scale_input,
             "expert_rows": workspace.expert_rows,
@@ -156,7 +155,12 @@ class Grouped(Pipeline):
             "token_stride": source.row_bytes,
             "token_scales": (0, *source.scale_strides),
             "out_offset": workspace.unquantized if self._fp8_rows else 0,
-            "requantize": (self._fp8_rows, n.slots, workspace.row_scales, workspace.counters),
+            "requantize": (
+                self._fp8_rows,
+                workspace.rows,
+                workspace.row_scales,
+                workspace.counters,
+            ),
         }
         tokens, scales = OWN.x, OWN.x_scale
         if self._converts:
@@ -182,12 +186,12 @@ class Grouped(Pipeline):
             "scale_rows": bool(weighs and not call.scale_input),
             "stream_weights": n.stays_in_l2,  # or else it slows GEMM2's writes
             "token_stride": width * size,
-            "token_scales": (workspace.row_scales, 1, n.slots),
+            "token_scales": (workspace.row_scales, 1, workspace.rows),
             "out_offset": workspace.expert_rows if combined else 0,
         }
         tokens: object = SCRATCH
         if attributes["family"] == "hopper":
-            rows = View(SCRATCH, element, (n.slots, width), (width, 1))
+            rows = View(SCRATCH, element, (workspace.rows, width), (width, 1))
             tokens = TensorMap(rows, (attributes["token_step"], SWIZZLE // size), SWIZZLE)
         tensors: dict[str, object] = {"out": SCRATCH if combined else OUT, "token_scales": SCRATCH}
         return self.multiply(self.gemm2, tokens, tensors, problem, None, n.grid2)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from cubin_loader import Gpu, Input, gpu_of
 from cubin_loader.moe.arguments import TYPE_NAMES
-from cubin_loader.moe.call import Call, Own
+from cubin_loader.moe.call import PLACING, Call, Own
 from cubin_loader.moe.formats.layouts import Projection, projection
 from cubin_loader.moe.formats.states import source_of
+from cubin_loader.moe.pipelines.workspace import Workspace, has_fp8_rows
 from cubin_loader.moe.routing.launch import rule_of
 
 GEMMS = ("gemm1", "gemm2")
@@ -34,18 +35,44 @@ class Request:
         self.call = call = Call.of(spec, stand_ins, None)
         self.device, self.gpu = device, gpu_of(device)
         self.sms = self.gpu.multiprocessors or _H100_SMS
-        self.sizes, self.top_k = call.experts.sizes, call.top_k
+        self.sizes, self.top_k, self.token_slots = call.experts.sizes, call.top_k, call.token_slots
         self.dtype = TYPE_NAMES[self.sizes.dtype]
         self.gemm1, self.gemm2 = (projection(call.experts, name) for name in ("gate_up", "down"))
         self.source = source_of(call.hidden_states)
         self.rule = None
         if call.routing is not None and call.logits is not None:
             self.rule = rule_of(call.routing, call.logits, call.ids_out)
-        self.share = min(1.0, self.top_k / self.sizes.total)  # of the tokens that choose an expert
+        _, local, total, _, _, shared = self.sizes
+        chosen = min(1.0, self.top_k / total)
+        self.share = chosen + (1 - chosen) * shared / local  # of the tokens that reach an expert
+        self.placing = {name: getattr(call, name) for name in PLACING}
+        self.placing["expert_map"] = call.experts.expert_map
+        # Whether the GEMMs need more than the given ids and the first local expert's.
+        self.places = bool(shared) or any(each is not None for each in self.placing.values())
+        # Weights can be added up only where they multiply the output, and the caller sees no row.
+        self.merges = self.token_slots > local and call.finalize and not call.scale_input
+        self._fp8 = has_fp8_rows(call.experts)
         self._scale_run = min(self.gemm1.scale_run, self.gemm2.scale_run)
 
     def side(self, op: str) -> Projection:
         return self.gemm1 if op == "gemm1" else self.gemm2
+
+    def workspace(self, tokens: int, merging: bool = False) -> Workspace:
+        return Workspace.of(tokens, self.top_k, self.sizes, self._fp8, merging or self.merges)
+
+    def placement(self) -> dict[str, object]:
+        """packs/moe/routing/placement.cuh"""
+        experts, gate = self.call.experts, self.call.shared_gate
+        places = experts.expert_map
+        return {
+            "expert_offset": experts.expert_offset,
+            "shared": self.sizes.shared,
+            "plain": not (self.places or self.merges),
+            "merge": bool(self.merges),
+            "experts": self.sizes.total,
+            "replicas": 1 if places is None else places.numel() // len(places),
+            "gate_type": "f32" if gate is None else TYPE_NAMES[gate.dtype],
+        }
 
     def needs(self, op: str) -> dict[str, Any]:
         """The attributes of the kernels that can read these weights."""
@@ -56,7 +83,7 @@ class Request:
         return {
             "tokens": tokens,
             "top_k": self.top_k,
-            "slots": tokens * self.top_k,
+            "slots": tokens * self.token_slots,
             "experts": self.sizes.total,
             "hidden": self.sizes.hidden,
             "intermediate": self.sizes.intermediate,

@@ -11,12 +11,13 @@ from cubin_loader.moe.routing.launch import MAX_CHUNKS, SORT_WARPS
 _SMALLEST_TILE = 8
 _TABLE_ENTRY = 16
 _ALIGNMENT = 256
+UNSORTED_SLOTS = 32  # up to this many may go to kernels that give each slot a row
 
 
-def table_capacity(slots: int, local_experts: int, tile_tokens: int) -> int:
+def table_capacity(rows: int, local_experts: int, tile_tokens: int) -> int:
     """The most token tiles that any routing can give."""
-    started = min(local_experts, slots)
-    return started + (slots - started) // tile_tokens
+    started = min(local_experts, rows)
+    return started + (rows - started) // tile_tokens
 
 
 class Workspace(NamedTuple):
@@ -35,25 +36,30 @@ class Workspace(NamedTuple):
     counters: Any
     size: Any
     unquantized: Any  # GEMM1's 16-bit results on their way to FP8, also within `expert_rows`
+    rows: Any  # how many there is room for
 
     @classmethod
-    def of(cls, tokens: int, top_k: int, sizes: Sizes, fp8: bool) -> Self:
-        (_, local, _, hidden, intermediate), slots = sizes, tokens * top_k
-        table = table_capacity(slots, local, _SMALLEST_TILE) * _TABLE_ENTRY
+    def of(cls, tokens: int, top_k: int, sizes: Sizes, fp8: bool, merging: bool = True) -> Self:
+        """With `merging`, a token has at most one row for each local expert."""
+        _, local, _, hidden, intermediate, shared = sizes
+        rows = slots = tokens * (top_k + shared)
+        if merging and top_k + shared > local:
+            rows = max(tokens * local, min(slots, UNSORTED_SLOTS))
+        table = table_capacity(rows, local, _SMALLEST_TILE) * _TABLE_ENTRY
         converted = ceil_div(tokens * hidden, _ALIGNMENT) * _ALIGNMENT
         lengths = (
-            slots * intermediate * 2,
-            max(slots * hidden * 2, fp8 * (converted + slots * intermediate * 2)),
-            *[slots * 4] * 4,
+            rows * intermediate * 2,
+            max(rows * hidden * 2, fp8 * (converted + rows * intermediate * 2)),
+            *(slots * 4, slots * 4, rows * 4, rows * 4),
             min(ceil_div(tokens, SORT_WARPS), MAX_CHUNKS) * local * 4,
             table,
             table,
             fp8 * tokens * ceil_div(hidden, FP8_GROUP) * 4,
-            *[fp8 * slots * ceil_div(intermediate, FP8_GROUP) * 4] * 2,
+            *[fp8 * rows * ceil_div(intermediate, FP8_GROUP) * 4] * 2,
         )
         offsets = list(accumulate([length + -length % _ALIGNMENT for length in lengths]))
-        return cls._make([*offsets, offsets[0] + converted])
+        return cls._make([*offsets, offsets[0] + converted, rows])
 
 
-def workspace_of(tokens: int, top_k: int, experts: Experts) -> Workspace:
-    return Workspace.of(tokens, top_k, experts.sizes, format_of(experts.gate_up).fp8_tokens)
+def has_fp8_rows(experts: Experts) -> bool:
+    return format_of(experts.gate_up).fp8_tokens

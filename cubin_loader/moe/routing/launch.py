@@ -17,6 +17,7 @@ MAX_CHUNKS = 128  # every block of the scatter reads every chunk's counts
 NOTHING = {...: 0}
 
 _WARP = 32
+_PLAIN = {"plain": True, ...: 0}
 
 
 def chunks_of(tokens: int) -> tuple[int, int]:
@@ -88,5 +89,5 @@ class Router:
         sort = {"tokens": tokens, "top_k": top_k, "chunk_tokens": each, "chunks": chunks, ...: 0}
         inputs = (arguments.dense(logits), arguments.dense(routing.bias))
         self._kernels[key].launch_untraced(
-            *inputs, ids, weights, None, rule, sort, NOTHING, NOTHING, grid=chunks
+            *inputs, ids, weights, None, rule, sort, _PLAIN, NOTHING, NOTHING, NOTHING, grid=chunks
         )

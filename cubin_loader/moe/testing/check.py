@@ -50,6 +50,8 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 def check(pack: Pack, kernel: KernelEntry) -> None:
     """Raises unless the layer is right, and repeats bit for bit, with this kernel forced."""
     torch.manual_seed(0)
+    if kernel.op in ("route", "assign"):
+        check_placement(kernel.op == "assign", pack=pack, force=(kernel.name,))
     attributes, force = kernel.attributes, [kernel.name]
     fused, fp8 = bool(attributes.get("fused_finalize")), bool(attributes.get("fp8_tokens"))
     if attributes.get("weights") == "fp8" and not fp8:  # so that neither GEMM takes FP8 activations
@@ -93,6 +95,30 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
             raise AssertionError(f"{label}: a row is wrong by {error:.3g}")
         if not fused and not torch.equal(*results):
             raise AssertionError(f"{label}: two runs gave different bits")
+
+
+def check_placement(given_ids: bool, **options: Any) -> None:
+    """Padding, replicas, shared experts and counts together, on a rank with few experts."""
+    places = torch.randint(-1, 3, (12, 2), dtype=torch.int32, device="cuda")
+    experts = random_experts(5, 256, 128, bias=True, expert_map=places, shared_experts=2)
+    for tokens in (3, 16, 2500):
+        x = torch.randn(tokens, 256, dtype=torch.bfloat16, device="cuda")
+        logits, gate = torch.randn(tokens, 12, device="cuda"), torch.randn_like(x[:, 0])
+        ids, weights = reference_route(logits, routing := Routing.renormalize(4))
+        expected = reference_experts(x, ids, weights, experts, shared_gate=gate)
+        padding, counts = torch.arange(tokens, device="cuda") % 7 == 1, places.new_ones(12)
+        options |= {"padding": padding, "token_count": places.new_tensor(tokens - 1)}
+        options |= {"shared_gate": gate, "counts_out": counts}
+        if given_ids:
+            out = fused_experts(x, ids, weights, experts, **options)
+        else:
+            out = fused_moe(x, logits, experts, routing, **options)
+        real = ~padding
+        real[-1] = False
+        if not (error := row_error(out, expected * real[:, None])) < TOLERANCE:
+            raise AssertionError(f"placement of {tokens} tokens: a row is wrong by {error:.3g}")
+        if not torch.equal(counts.long() - 1, ids[real].flatten().bincount(minlength=12)):
+            raise AssertionError(f"placement of {tokens} tokens: the counts are wrong")
 
 
 def scheme_for(kernel: KernelEntry) -> tuple[str | None, int]:

@@ -32,6 +32,7 @@ def reference(
     experts: Experts,
     routing: Routing,
     *,
+    shared_gate: Tensor | None = None,
     fp8_activations: bool = False,
     fp32_sums: bool = False,
 ) -> Tensor:
@@ -49,6 +50,7 @@ def reference(
         weights,
         experts,
         scale_input=routing.scale_input,
+        shared_gate=shared_gate,
         fp8_activations=fp8_activations,
         fp32_sums=fp32_sums,
     )
@@ -87,12 +89,15 @@ def reference_experts(
     experts: Experts,
     *,
     scale_input: bool = False,
+    shared_gate: Tensor | None = None,
     fp8_activations: bool = False,
     fp32_sums: bool = False,
 ) -> Tensor:
     """What `fused_experts` computes, in fp32."""
     call = Call(hidden_states, experts, topk_ids=topk_ids, topk_weights=topk_weights)
+    call.scale_input, call.shared_gate = scale_input, shared_gate
     call.check_inputs(any_float=True)
+    local_ids, topk_weights = local_slots(topk_ids, topk_weights, experts, shared_gate)
     hidden, intermediate = experts.sizes.hidden, experts.sizes.intermediate
     experts = converted(experts) if fp8_activations else experts
     activation, gate_up_bias, down_bias = real_terms(experts).values()
@@ -110,7 +115,7 @@ def reference_experts(
     on_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device) == _HOPPER
     out = x.new_zeros(x.shape)
     for expert in range(experts.sizes.local):
-        token, slot = torch.where(topk_ids == experts.expert_offset + expert)
+        token, slot = torch.where(local_ids == expert)
         if not len(token):
             continue
         weight = topk_weights[token, slot, None].float()
@@ -132,6 +137,23 @@ def reference_experts(
             rows = rows + down_bias[expert, :hidden]
         out.index_add_(0, token, rows if scale_input else rows * weight)
     return out
+
+
+def local_slots(
+    ids: Tensor, weights: Tensor, experts: Experts, shared_gate: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each slot's local expert or -1, and its weight, with those of the shared experts last."""
+    ids, (_, local, total, _, _, shared) = ids.long(), experts.sizes
+    places = ids - experts.expert_offset
+    if experts.expert_map is not None:
+        table = experts.expert_map.view(total, -1)
+        column = torch.arange(len(ids), device=ids.device)[:, None] % table.shape[1]
+        places = torch.where((ids >= 0) & (ids < total), table[ids.clamp(0, total - 1), column], -1)
+    places = torch.where((places >= 0) & (places < local - shared), places, -1)
+    last = torch.arange(local - shared, local, device=ids.device).expand(len(ids), shared)
+    gate = weights.new_ones(()) if shared_gate is None else shared_gate.float().sigmoid()
+    gates = gate.reshape(-1, 1).expand(last.shape)
+    return torch.cat([places, last], 1), torch.cat([weights.float(), gates.float()], 1)
 
 
 def _dense(weights: Weights, expert: int) -> Tensor:

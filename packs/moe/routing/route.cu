@@ -3,6 +3,7 @@
 
 #include "common/numbers.cuh"
 #include "routing/input.cuh"
+#include "routing/placement.cuh"
 
 constexpr float EPSILON = 1e-20f;
 
@@ -175,6 +176,8 @@ template <int VALUES>
 __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
     route(const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
           const __grid_constant__ Rule rule, const __grid_constant__ Sort sort,
+          const __grid_constant__ Placement placement,
+          const __grid_constant__ PlacementTensors placing,
           const __grid_constant__ InputTensors hidden_states,
           const __grid_constant__ Input input) {
   let_next_kernel_start();
@@ -182,6 +185,7 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
     wait_for_previous_kernel();
     return InputConverter(input, hidden_states, sort).run(sort, workspace);
   }
+  const Placer placer(placement, placing, sort);
   Sorter sorter(sort, workspace);
   const Share share(rule);
   const int lane = threadIdx.x % 32;
@@ -195,6 +199,7 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
   for (int token = sorter.first_token() + threadIdx.x / 32; token < sorter.end_token();
        token += SORT_WARPS) {
     const int64_t row = int64_t{token} * rule.experts;
+    const bool real = placer.is_real(token);
     float values[VALUES] = {};
     share.add(values, logits, rule.logits_type, row);
 
@@ -215,17 +220,18 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
       for (uint32_t& key : keys) key = NO_KEY;
     }
 
-    const int expert = take_best(keys, share, sort.top_k);
-    const bool chosen = lane < sort.top_k;
+    const int expert = take_best(keys, share, placer.chosen());
+    const bool chosen = lane < placer.chosen();
     const float logit = load_float(logits, rule.logits_type, row + expert);
     const float weight = weight_of(logit, chosen, rule, softmax);
+    if (workspace) placer.place(sorter, token, real, expert, weight);
     if (!chosen) continue;
-    const int slot = token * sort.top_k + lane;
-    if (workspace) sorter.record(slot, expert, weight);
+    const int slot = token * placer.chosen() + lane, id = real ? expert : -1;
     if (weights_out) weights_out[slot] = weight;
-    if (rule.id_bytes == 2) static_cast<int16_t*>(ids_out)[slot] = expert;
-    if (rule.id_bytes == 4) static_cast<int32_t*>(ids_out)[slot] = expert;
-    if (rule.id_bytes == 8) static_cast<int64_t*>(ids_out)[slot] = expert;
+    if (rule.id_bytes == 2) static_cast<int16_t*>(ids_out)[slot] = id;
+    if (rule.id_bytes == 4) static_cast<int32_t*>(ids_out)[slot] = id;
+    if (rule.id_bytes == 8) static_cast<int64_t*>(ids_out)[slot] = id;
   }
+  placer.finish();
   if (workspace) sorter.finish_counting();
 }

@@ -17,9 +17,9 @@ struct TileTable {
   int capacity;
 };
 
-// The int64_t members are byte offsets into the workspace.
+// The int64_t members are byte offsets into the workspace. `top_k` counts shared experts too.
 struct Sort {
-  int tokens, top_k, chunk_tokens, chunks, expert_offset, local_experts;
+  int tokens, top_k, chunk_tokens, chunks, local_experts;
   int64_t slot_weights;  // float [tokens, top_k]
   int64_t slot_rows;     // int [tokens, top_k]: first the local expert, then the row; or -1
   int64_t row_slots;     // int [rows]
@@ -40,13 +40,11 @@ class Sorter {
   __device__ int first_token() const { return blockIdx.x * sort_.chunk_tokens; }
   __device__ int end_token() const { return min(first_token() + sort_.chunk_tokens, sort_.tokens); }
 
-  // `expert` is a global id, or anything else to skip the slot.
-  __device__ void record(int slot, int64_t expert, float weight) {
-    const uint64_t local = static_cast<uint64_t>(expert) - sort_.expert_offset;
-    const bool here = local < sort_.local_experts;
-    array<int>(sort_.slot_rows)[slot] = here ? static_cast<int>(local) : -1;
+  // `local` is the index of a local expert, or -1 to skip the slot.
+  __device__ void record(int slot, int local, float weight) {
+    array<int>(sort_.slot_rows)[slot] = local;
     array<float>(sort_.slot_weights)[slot] = weight;
-    if (here) atomicAdd(&counts_[local], 1);
+    if (local >= 0) atomicAdd(&counts_[local], 1);
   }
 
   __device__ void finish_counting() {

@@ -1,0 +1,102 @@
+// Takes a token's chosen experts to its slots on this rank: leaves out padding, finds each expert's
+// place among the local ones, and adds the shared experts.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "routing/sort.cuh"
+
+// Each may be null. All are read at every launch, so they may change between a graph's replays.
+struct PlacementTensors {
+  const bool* padding;      // for each token
+  const int* token_count;   // the tokens from this one on are padding
+  const int* expert_map;    // [experts, replicas]: a local index, or anything else
+  const void* shared_gate;  // a logit for each token
+  int* counts_out;          // for each of the experts; added to
+};
+
+struct Placement {
+  int expert_offset;
+  int shared;  // this many of the last local experts fill the last of each token's slots
+  bool plain;  // nothing but `expert_offset` matters
+  bool merge;  // a token's slots with one expert become one, since rows are too few for all
+  int experts, replicas;
+  FloatType gate_type;
+};
+
+class Placer {
+ public:
+  // The block must synchronize before the first `place`.
+  __device__ Placer(const Placement& placement, const PlacementTensors& tensors, const Sort& sort)
+      : placement_(placement), tensors_(tensors), sort_(sort) {
+    __shared__ int counts[MAX_EXPERTS];
+    counts_ = counts;
+    if (plain() || !tensors.counts_out) return;
+    for (int e = threadIdx.x; e < placement.experts; e += SORT_THREADS) counts[e] = 0;
+  }
+
+  __device__ int chosen() const { return sort_.top_k - placement_.shared; }
+
+  __device__ bool is_real(int token) const {
+    if (plain()) return true;
+    const bool marked = tensors_.padding && tensors_.padding[token];
+    return !marked & (!tensors_.token_count || token < *tensors_.token_count);
+  }
+
+  // The whole warp calls this. Lane j holds the j-th chosen expert: a global id, or anything else
+  // to skip the slot.
+  __device__ void place(Sorter& sorter, int token, bool real, int64_t expert, float weight) const {
+    const int lane = threadIdx.x % 32;
+    uint64_t local = uint64_t(expert) - placement_.expert_offset;
+    if (!plain()) {
+      const int routed = sort_.local_experts - placement_.shared;
+      const bool known = real && lane < chosen() && uint64_t(expert) < placement_.experts;
+      if (known && tensors_.counts_out) atomicAdd(&counts_[expert], 1);
+      if (known && tensors_.expert_map) {
+        local = tensors_.expert_map[expert * placement_.replicas + token % placement_.replicas];
+      }
+      if (!known || local >= routed) local = NOWHERE;
+      if (lane >= chosen()) local = routed + lane - chosen(), weight = shared_weight(token);
+      if (!real) local = NOWHERE, weight = 0;
+      if (placement_.merge) merge(local, weight);
+    }
+    if (lane >= sort_.top_k) return;
+    sorter.record(token * sort_.top_k + lane, local < sort_.local_experts ? int(local) : -1, weight);
+  }
+
+  // The whole block calls this.
+  __device__ void finish() const {
+    if (plain() || !tensors_.counts_out) return;
+    __syncthreads();
+    for (int e = threadIdx.x; e < placement_.experts; e += SORT_THREADS) {
+      if (counts_[e]) atomicAdd(tensors_.counts_out + e, counts_[e]);
+    }
+  }
+
+ private:
+  static constexpr uint64_t NOWHERE = UINT64_MAX;
+
+  __device__ bool plain() const { return __builtin_expect(placement_.plain, true); }
+
+  __device__ float shared_weight(int token) const {
+    if (!tensors_.shared_gate) return 1.0f;
+    const float logit = load_float(tensors_.shared_gate, placement_.gate_type, token);
+    return __fdividef(1.0f, 1.0f + expf(-logit));
+  }
+
+  __device__ void merge(uint64_t& local, float& weight) const {
+    const unsigned peers = __match_any_sync(ALL_LANES, int(local));
+    float sum = 0;
+#pragma unroll 1
+    for (int j = 0; j < sort_.top_k; ++j) {
+      const float other = __shfl_sync(ALL_LANES, weight, j);
+      if (peers >> j & 1) sum += other;
+    }
+    weight = sum;
+    if (threadIdx.x % 32 != __ffs(peers) - 1) local = NOWHERE;
+  }
+
+  const Placement& placement_;
+  const PlacementTensors& tensors_;
+  const Sort& sort_;
+  int* counts_;
+};
