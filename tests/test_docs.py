@@ -48,7 +48,9 @@ def test_the_tutorial_on_a_gpu(tutorial):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", ["README.md", "docs/moe.md", "docs/flashinfer.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/moe.md", "docs/serving.md", "docs/flashinfer.md"]
+)
 def test_the_moe_examples(page):
     exec(blocks(page, "python")[0], names := {})
     assert names["out"].shape == names["x"].shape and torch.isfinite(names["out"]).all()
