@@ -34,7 +34,7 @@ def launches(posing):
         posing.launches.clear()
         posing.maps.clear()
         experts = next(argument for argument in arguments if isinstance(argument, Experts))
-        rows = len(x) * (1 if options.get("finalize", True) else 2)
+        rows = len(x) * (1 if options.get("finalize", True) else 2 + experts.shared_experts)
         out = buffers["out"].view(-1)[: rows * experts.sizes.hidden].view(rows, -1)
         function(x, *arguments, **buffers | {"out": out} | options)
         return list(posing.launches), list(posing.maps)
@@ -45,9 +45,14 @@ def launches(posing):
 @pytest.mark.recorded
 @pytest.mark.parametrize("function", [moe.fused_moe, moe.fused_experts])
 def test_every_option_of_a_call_changes_the_launch(launches, portable_pack, function):
-    experts = random_experts(8, 128, 64, device="cpu")
-    x, logits = inputs(40, experts)
+    experts = random_experts(9, 128, 64, device="cpu", shared_experts=1)
+    x, logits = inputs(4, experts)
     changes = {
+        "batch_invariant": True,
+        "padding": torch.zeros(4, dtype=torch.bool),
+        "token_count": torch.tensor(3, dtype=torch.int32),
+        "shared_gate": torch.zeros(4),
+        "counts_out": torch.zeros(8, dtype=torch.int32),
         "finalize": False,
         "out": torch.empty_like(x),
         "workspace": torch.empty(1 << 20, dtype=torch.uint8),
@@ -58,7 +63,7 @@ def test_every_option_of_a_call_changes_the_launch(launches, portable_pack, func
     }
     if function is moe.fused_moe:
         arguments = (x, logits, experts, TOP2)
-        changes["ids_out"] = torch.empty(40, 2, dtype=torch.int32)
+        changes["ids_out"] = torch.empty(4, 2, dtype=torch.int32)
     else:
         arguments = (x, *moe.reference_route(logits, TOP2), experts)
         arguments, changes["scale_input"] = (x, arguments[1].contiguous(), *arguments[2:]), True
@@ -107,6 +112,8 @@ def test_every_field_changes_the_launch(launches):
         total_experts=8,
         hidden_size=64,
         intermediate_size=32,
+        expert_map=torch.arange(16, dtype=torch.int32),
+        shared_experts=1,
     )
     del weights["dtype"]
     weights |= {n: dataclasses.replace(experts, activation=a) for n, a in activations.items()}
