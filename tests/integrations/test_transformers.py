@@ -1,5 +1,6 @@
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4},
     "granitemoe": {},
 }
+UNHOOKED = {"llama4_text": {"num_local_experts": 4, "head_dim": 64}, "jetmoe": {"kv_channels": 16}}
 BF16_ERROR = 0.02  # both sides round, and the eager one at every step
 BF16, FP8_ERROR = torch.bfloat16, 0.06
 
@@ -32,7 +34,7 @@ def load(folder, implementation, device):
 
 
 def saved(family, folder):
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **SIZES | (FAMILIES | UNHOOKED)[family])
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, bias in model.named_parameters():
         if name.endswith("proj_bias"):
@@ -90,13 +92,17 @@ def test_generate_with_the_static_cache(device, tmp_path):
     assert errors.median() < BF16_ERROR  # rounding in attention can change a token's experts
 
 
-def fp8_module(device, block, scale_type=torch.float32, scheme="dynamic"):
+def fp8_experts(**options):
     fp8, hook = transformers.integrations.finegrained_fp8, transformers.integrations.moe
     config = transformers.Qwen3MoeConfig(hidden_size=512, moe_intermediate_size=1024, num_experts=4)
     config._experts_implementation = "cubin_loader"
     own = type("Experts", (fp8.FP8Experts,), {})
     kind = hook.use_experts_implementation(own, experts_interface=fp8.ALL_FP8_EXPERTS_FUNCTIONS)
-    module = kind(config, block_size=block, activation_scheme=scheme).to(device)
+    return kind(config, **options)
+
+
+def fp8_module(device, block, scale_type=torch.float32, scheme="dynamic"):
+    module = fp8_experts(block_size=block, activation_scheme=scheme).to(device)
     for name, parameter in module.named_parameters():
         if name.endswith("_proj"):
             parameter.copy_(torch.randn(parameter.shape) * 50)
@@ -240,6 +246,77 @@ def test_autocast_with_fp8(device):
     with torch.autocast(device, BF16):
         out = module(x.float(), ids, shares)
     assert out.dtype == torch.float32 and row_error(out, module(x, ids, shares)) < BF16_ERROR
+
+
+def experts_class(family, name):
+    module = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    return getattr(module, name)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("aria", "AriaExperts"),
+        ("deepseek_v4", "DeepseekV4Experts"),
+        ("glm5_next", "Glm5NextTextExperts"),
+        ("hy_v4", "HYV4Experts"),
+        ("lfm2_moe", "Lfm2MoeExperts"),
+        ("longcat_flash", "LongcatFlashExperts"),
+        ("minimax_m3_vl", "MiniMaxM3VLExperts"),
+        ("openai_privacy_filter", "OpenAIPrivacyFilterExperts"),
+    ],
+)
+def test_classes_with_gates_of_their_own(device, family, name):
+    counts = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    widths = ("intermediate_size", "moe_intermediate_size", "expert_ffn_hidden_size")
+    config = SimpleNamespace(**dict.fromkeys(counts, 4), **dict.fromkeys(widths, 128))
+    vars(config).update(hidden_size=512, hidden_act="silu", swiglu_limit=0.8, swiglu_alpha=1.5)
+    module, (x, ids, shares) = experts_class(family, name)(config).to(device, BF16), slots(device)
+    for parameter in module.parameters():
+        parameter.normal_(std=0.05)
+    config._experts_implementation = "cubin_loader"
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    out = (compiled if family in ("lfm2_moe", "minimax_m3_vl") else module)(x, ids % 4, shares)
+    config._experts_implementation = "eager"
+    assert row_error(out, module.float()(x.float(), ids % 4, shares)) < BF16_ERROR
+
+
+@pytest.mark.parametrize("tokens", [3, 60])
+def test_deepseek_v4_in_mxfp4(device, tokens):
+    options = {"scale_fmt": "ue8m0", "expert_dtype": "fp4", "swiglu_limit": 0.8}
+    module, pair = fp8_experts(block_size=(128, 128), **options).to(device), []
+    for name in ("gate_up_proj", "down_proj"):
+        experts, n, width = getattr(module, name).shape
+        made = moe.quantize(torch.randn(experts, n, 2 * width, device=device) / 20, "mxfp4")
+        getattr(module, name).copy_(made.data.view(torch.int8))
+        getattr(module, f"{name}_scale_inv").view(torch.uint8).copy_(made.scale)
+        pair.append(torch.stack([made.dequantize(e) for e in range(experts)]).bfloat16())
+    plain = moe.Experts.bf16(*pair, activation=moe.Activation.swiglu(limit=0.8))
+    batch = slots(device, tokens)
+    assert row_error(module(*batch), moe.reference_experts(*batch, plain)) < BF16_ERROR
+
+
+@pytest.mark.parametrize("family", UNHOOKED)
+def test_blocks_that_have_no_hook(device, family, tmp_path, monkeypatch):
+    calls, fused = [], moe.fused_experts
+    monkeypatch.setattr(moe, "fused_experts", lambda *a, **k: calls.append(1) or fused(*a, **k))
+    folder, x = saved(family, tmp_path), slots(device, 40)[0][None, :, :256]
+    outputs = []
+    for name in ("cubin_loader", "eager"):
+        layer = load(folder, name, device).model.layers[0]
+        out = (layer.mlp if family == "jetmoe" else layer.feed_forward)(x)
+        outputs.append((out[0] if isinstance(out, tuple) else out).view(40, 256).float())
+        assert len(calls) == 1
+    assert row_error(*outputs) < BF16_ERROR
+
+
+def test_a_model_that_cannot_be_served_says_so(caplog):
+    sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "vocab_size": 8, "num_layers": 2}
+    config = transformers.SwitchTransformersConfig(**sizes, num_sparse_encoder_layers=2)
+    config._experts_implementation = "cubin_loader"
+    transformers.SwitchTransformersEncoderModel(config)
+    assert "switch_transformers has no hook" in caplog.text
 
 
 @pytest.mark.parametrize(
