@@ -10,7 +10,16 @@ from typing import Annotated
 
 import typer
 
-from cubin_loader.cli import authoring, demo, doctor, fetching, inspection, releasing, tuning
+from cubin_loader.cli import (
+    authoring,
+    checkpoints,
+    demo,
+    doctor,
+    fetching,
+    inspection,
+    releasing,
+    tuning,
+)
 from kernel_manifest.errors import CubinLoaderError, printable
 
 
@@ -55,6 +64,7 @@ app.command()(releasing.publish)
 app.command()(releasing.revoke)
 app.command()(authoring.schema)
 app.command()(tuning.tune)
+app.command()(checkpoints.inspect)
 
 _bundle = _group("Carry a pack across an air gap.")
 _bundle.command("export")(fetching.export_bundle)

@@ -3,8 +3,10 @@
 from cubin_loader.moe.activation import Activation
 from cubin_loader.moe.autotune import tactics, tune
 from cubin_loader.moe.call import ExpertRows
+from cubin_loader.moe.checkpoint.architectures.base import Architecture
 from cubin_loader.moe.checkpoint.files import CheckpointError
-from cubin_loader.moe.checkpoint.loading import LoadedLayer, load_experts
+from cubin_loader.moe.checkpoint.loaded import LoadedLayer
+from cubin_loader.moe.checkpoint.loading import load_experts, load_layers
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.packing import Prepared, prepare
 from cubin_loader.moe.formats.states import QuantizedStates
@@ -16,6 +18,7 @@ from cubin_loader.moe.testing.reference import reference, reference_experts, ref
 
 __all__ = [
     "Activation",
+    "Architecture",
     "CheckpointError",
     "ExpertRows",
     "Experts",
@@ -28,6 +31,7 @@ __all__ = [
     "fused_experts",
     "fused_moe",
     "load_experts",
+    "load_layers",
     "prepare",
     "quantize",
     "reference",

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.checkpoints import BLOCK, edit_config, load, output
 
 from cubin_loader import moe
 from cubin_loader.moe import CheckpointError
@@ -14,7 +15,6 @@ from cubin_loader.moe.testing.check import row_error
 
 transformers = pytest.importorskip("transformers")
 
-BLOCK = "model.layers.0.mlp"
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 8}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
 SIZES |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
@@ -35,21 +35,6 @@ FAMILIES = {
 def _no_gradients():
     with torch.no_grad():
         yield
-
-
-def load(folder, **options):
-    return moe.load_experts(folder, 0, device="cpu", **options)
-
-
-def output(folder, x, ep_size=1, tp_size=1):
-    """The sum over all ranks."""
-    total = 0
-    for rank in range(ep_size * tp_size):
-        ranks = {"ep_rank": rank // tp_size, "tp_rank": rank % tp_size}
-        experts, routing, weight, bias = load(folder, ep_size=ep_size, tp_size=tp_size, **ranks)
-        logits = x @ weight.float().T + (0 if bias is None else bias)
-        total += moe.reference(x, logits, experts, routing)
-    return total
 
 
 def saved_model(family, folder, **options):
@@ -122,11 +107,6 @@ def test_what_compressed_tensors_saves(compressed, tmp_path, preset):
     assert row_error(output(tmp_path, x, ep_size=2, tp_size=2), output(tmp_path, x)) < 1e-5
 
 
-def edit_config(folder, file="config.json", **changes):
-    path = folder / file
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
-
-
 def requantize(folder, scheme, endings):
     """Rewrites each expert's matrix as `endings(quantized)` says. Returns the gate of expert 1."""
     tensors = load_file(folder / "model.safetensors")
@@ -187,11 +167,7 @@ def test_deepseek_and_modelopt(tmp_path, monkeypatch, writer, intermediate):
         edit_config(tmp_path, "hf_quant_config.json", quantization={"quant_algo": writer})
     assert torch.equal(load(tmp_path).experts.gate_up.dequantize(1)[:intermediate], gate)
     assert row_error(whole := output(tmp_path, x), dense) < (0.3 if writer == "NVFP4" else 0.08)
-    if scheme == "fp8_block" and intermediate == 192:
-        with pytest.raises(CheckpointError, match="use another tp_size"):
-            load(tmp_path, tp_size=2)
-    else:
-        assert row_error(output(tmp_path, x, tp_size=2), whole) < 1e-5
+    assert row_error(output(tmp_path, x, tp_size=2), whole) < 1e-5
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):

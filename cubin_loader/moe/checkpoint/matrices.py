@@ -1,4 +1,7 @@
-"""Reads one rank's part of a projection, one expert at a time."""
+"""Reads one rank's part of a projection, one expert at a time.
+
+On the meta device, only headers are read, and all that they can show is checked.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,17 +12,30 @@ from torch import Tensor
 
 from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import ceil_div
+from cubin_loader.moe.checkpoint import scales
 from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors
-from cubin_loader.moe.checkpoint.schemes import Scheme
+from cubin_loader.moe.checkpoint.schemes.base import LEFT_OUT, WHOLE, Block, Scheme, reordered
+from cubin_loader.moe.checkpoint.shares import size_step
 from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.table import FORMATS
+from cubin_loader.moe.formats.weights import Quantized
 
-Parts = dict[str, Tensor]
+_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+_STORED_SCALES = {
+    "fp8": (*arguments.FLOATS, *_E8M0),
+    "nvfp4": (E4M3, torch.uint8),
+    "mxfp4": _E8M0,
+    "int4": tuple(arguments.FLOATS),
+}
+
+Grain = tuple[int, int]  # the rows and columns that a scale serves in the result
 
 
 class Matrix(NamedTuple):
     """One expert's stored [n, k] matrix, and the part of it that is wanted."""
 
-    name: Callable[[str], str]  # of the tensor with this ending
+    module: str
     expert: tuple[int, int] | None  # its index and the count, if a tensor holds all experts
     n: int
     k: int
@@ -28,76 +44,196 @@ class Matrix(NamedTuple):
     transposed: bool = False
 
 
-def read_projection(
-    tensors: Tensors,
-    scheme: Scheme,
-    experts: Sequence[Sequence[Matrix]],
-    dtype: torch.dtype,
-    device: torch.device | str,
-) -> Parts:
-    """Each expert's matrices go one below the other. The keys are the fields of `Quantized`."""
-    wholes: Parts = {}
-    for index, matrices in enumerate(experts):
-        pieces = [_read(tensors, scheme, m, dtype, len(matrices) > 1) for m in matrices]
-        for key in pieces[0]:
-            part = torch.cat([piece[key] for piece in pieces])
-            part = part.max() if key == "input_scale" else part
-            if key not in wholes:
-                wholes[key] = part.new_empty((len(experts), *part.shape), device=device)
-            wholes[key][index] = part
-    return wholes
+class Reader:
+    """Each expert's matrices go one below the other, and zeros pad each to `size`."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        experts: Sequence[Sequence[Matrix]],
+        size: tuple[int, int],
+        dtype: torch.dtype,
+    ) -> None:
+        self._tensors, self._experts, self._dtype = tensors, experts, dtype
+        self._height, self._width = size
+        self._n = self._height * len(experts[0])
+
+    def weights(
+        self, scheme: Scheme, device: torch.device, advance: Callable[[], object] = lambda: None
+    ) -> Tensor | Quantized:
+        """`advance` is called after each expert."""
+        grain = self._scale_rows(scheme), self._scale_columns(scheme)
+        wholes = self._allocate(scheme, grain, device)
+        for index, matrices in enumerate(self._experts):
+            for place, m in enumerate(matrices):
+                m = m._replace(transposed=m.transposed or scheme.transposed)
+                wanted = device.type != "meta" and bool(m.rows and m.columns)
+                parts = self._check(scheme, m)
+                for key, part in self._read(scheme, m, parts, grain).items() if wanted else ():
+                    whole, top = wholes[key][index], place * self._height
+                    if key == "input_scale":  # gate and up share their input
+                        whole.copy_(whole.cpu().maximum(part) if place else part)
+                    elif key == "global_scale":
+                        whole[top : top + self._height] = part
+                    else:
+                        top //= grain[0] if key == "scale" else 1
+                        whole[top : top + len(part), : part.shape[1]] = part
+            advance()
+        if device.type != "meta":
+            self._tensors.close()
+        if scheme.format is None:
+            return wholes["data"]
+        made: Quantized = getattr(Quantized, scheme.format)(**wholes)
+        return made
+
+    def bias(self, device: torch.device, *, required: bool) -> Tensor | None:
+        first = self._tensors.find(self._experts[0][0].module, "bias")
+        if not required and first not in self._tensors.names:
+            return None
+        whole = torch.zeros(len(self._experts), self._n, dtype=self._tensors.dtype(first))
+        for index, matrices in enumerate(self._experts):
+            for place, m in enumerate(matrices):
+                name = self._tensors.find(m.module, "bias")
+                self._tensors.check_shape(name, [*(m.expert or ())[1:], m.n])
+                if device.type != "meta" and m.rows:
+                    part = self._tensors.read(name, *(m.expert or ())[:1])
+                    top = place * self._height
+                    whole[index, top : top + len(m.rows)] = part[m.rows.start : m.rows.stop]
+        return whole.to(device)
+
+    def _scale_rows(self, scheme: Scheme) -> int:
+        """The rows that a scale serves in the result: one, if blocks straddle a joint or a cut."""
+        matrices, rows = self._experts[0], scheme.block[0]
+        joined = len(matrices) > 1
+        if rows is None:
+            return 1 if joined else self._n
+        if rows != FP8_GROUP:
+            return 1
+        # A fused up half starts where the gate's ends, on every rank.
+        starts = [self._height, matrices[0].n // 2 * (matrices[0].module == matrices[-1].module)]
+        return 1 if joined and any(start % rows for start in starts) else rows
+
+    def _scale_columns(self, scheme: Scheme) -> int:
+        """The columns that a scale serves in the result. Only FP8 may end in part of a block."""
+        if (columns := scheme.block[1]) is None:
+            return self._width
+        if scheme.format == "fp8":
+            return FP8_GROUP
+        wanted, step = self._experts[0][0].columns, size_step(scheme)
+        ends = (ceil_div(end, step) * step for end in (wanted.start, wanted.stop))
+        return math.gcd(columns, self._width, *ends)
+
+    def _allocate(self, scheme: Scheme, grain: Grain, device: torch.device) -> dict[str, Tensor]:
+        def new(value: int, dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.full((len(self._experts), *shape), value, dtype=dtype, device=device)
+
+        if scheme.format is None:
+            return {"data": new(0, self._dtype, self._n, self._width)}
+        kind = FORMATS[scheme.format]
+        grid = ceil_div(self._n, grain[0]), ceil_div(self._width, grain[1])
+        # FP8's kernels are fastest with scales in fp32, and these are ours to convert.
+        scale_type = kind.scale_type_for(self._dtype) or kind.scale_types[0]
+        scale_type = torch.float32 if scheme.format == "fp8" else scale_type
+        width = self._width // min(2, scheme.per_element)
+        wholes = {
+            "data": new(0, kind.code_type, self._n, width),
+            # INT4's code 0 is not zero, so 4-bit padding has scales of zero.
+            "scale": new(int(not kind.packed), scale_type, *grid),
+        }
+        if scheme.global_scale:
+            rows = self._n if len(self._experts[0]) > 1 else 1
+            wholes["global_scale"] = new(1, torch.float32, rows)
+        if scheme.input_scale:
+            wholes["input_scale"] = new(1, torch.float32)
+        return wholes
+
+    def _check(self, scheme: Scheme, m: Matrix) -> dict[str, "_Part"]:
+        tensors, name = self._tensors, self._tensors.find(m.module, scheme.data)
+        dtype = tensors.dtype(name)
+        if dtype not in scheme.data_types:
+            raise CheckpointError(
+                f"{name} is {dtype}, and the configuration says that it is "
+                f"{scheme.format or 'not quantized'}. See its {', '.join(LEFT_OUT)}"
+            )
+        parts = {"data": _Part(tensors, m, name, (1, scheme.per_element))}
+        for key in ("scale", "global_scale", "input_scale") if scheme.format else ():
+            if endings := getattr(scheme, key):
+                name, own = tensors.find(m.module, endings), key == "scale"
+                parts[key] = _Part(tensors, m, name, scheme.block if own else WHOLE)
+                types = _STORED_SCALES[scheme.format or ""] if own else arguments.FLOATS
+                if (dtype := tensors.dtype(name)) not in types:
+                    raise CheckpointError(f"{name} is {dtype}, which no scale of {scheme} is")
+        return parts
+
+    def _read(
+        self, scheme: Scheme, m: Matrix, parts: dict[str, "_Part"], grain: Grain
+    ) -> dict[str, Tensor]:
+        read = {key: part.read() for key, part in parts.items()}
+        if scheme.format is None:
+            return read
+        self._check_order(scheme, m)
+        kind, name, scale = FORMATS[scheme.format], parts["scale"].name, read["scale"]
+        data = read["data"] = read["data"].contiguous().view(kind.code_type)
+        if scheme.format == "fp8":
+            scale = (scale.view(_E8M0[1]) if scale.dtype in _E8M0 else scale).float()
+        elif scale.itemsize == 1:
+            scale = scale.view(kind.scale_types[0])
+        for axis, part in enumerate((m.rows, m.columns)):
+            if (stored := scheme.block[axis] or (m.n, m.k)[axis]) != grain[axis]:
+                places = torch.tensor(part[:: grain[axis]]) // stored - part.start // stored
+                scale = scale.index_select(axis, places)
+        scales.check_weight_scale(name, scheme, data, scale)
+        if (wanted := kind.scale_type_for(self._dtype)) and wanted != scale.dtype:
+            scales.check_values(f"{name}, as {wanted},", scale.to(wanted), signed=True)
+        read["scale"] = scale
+        if scheme.global_scale:
+            name, overall = parts["global_scale"].name, read["global_scale"].float().reshape(())
+            scales.check_values(name, overall, zero=not scheme.global_divides)
+            read["global_scale"] = overall = 1 / overall if scheme.global_divides else overall
+            scales.check_global_scale(name, overall, data, scale)
+        if scheme.input_scale:
+            read["input_scale"] = read["input_scale"].float().reshape(())
+            scales.check_values(parts["input_scale"].name, read["input_scale"], zero=False)
+        return read
+
+    def _check_order(self, scheme: Scheme, m: Matrix) -> None:
+        name = scheme.group_index and self._tensors.find(m.module, scheme.group_index)
+        if name and name in self._tensors.names:
+            groups = self._tensors.read(name, *(m.expert or ())[:1]).long()
+            if not torch.equal(groups, torch.arange(m.k) // (scheme.block[1] or m.k)):
+                raise reordered(f"{name} is not in order")
 
 
-def _read(tensors: Tensors, scheme: Scheme, m: Matrix, dtype: torch.dtype, joined: bool) -> Parts:
-    name = m.name(scheme.data)
-    data = _slice(tensors, m, name, (1, scheme.per_element))
-    wanted = {1: [E4M3], 2: [torch.uint8], 8: [torch.int32]}[scheme.per_element]
-    if data.dtype not in (wanted if scheme.format else arguments.FLOATS):
-        raise CheckpointError(
-            f"{name} is {data.dtype}, and the configuration says that it is "
-            f"{scheme.format or 'not quantized'}"
-        )
-    if scheme.format is None:
-        return {"data": data.to(dtype)}
-    scale, step = _slice(tensors, m, m.name(scheme.scale), scheme.block), scheme.block[0] or m.n
-    if m.rows.start % step or (joined and (len(m.rows) % step or scheme.block[0] is None)):
-        # Blocks would straddle the joint or the cut, so each row gets its own scales.
-        scale = scale[torch.tensor(m.rows) // step - m.rows.start // step]
-    # FP8's kernels are fastest with scales in fp32, and these are ours to convert.
-    parts = {"data": data, "scale": scale.float() if scheme.format == "fp8" else scale}
-    if scheme.global_scale:
-        overall = _slice(tensors, m, m.name(scheme.global_scale), (None, None)).float()[0]
-        overall = 1 / overall if scheme.global_divides else overall
-        parts["global_scale"] = overall.expand(len(m.rows) if joined else 1)
-    if scheme.input_scale:
-        parts["input_scale"] = _slice(tensors, m, m.name(scheme.input_scale), (None, None)).float()
-    return parts
-
-
-def _slice(tensors: Tensors, m: Matrix, name: str, block: tuple[int | None, int | None]) -> Tensor:
+class _Part:
     """The wanted part of a tensor that has one element for each `block` of the matrix."""
-    if block[1] and (
-        m.columns.start % block[1] or (m.columns.stop % block[1] and m.columns.stop < m.k)
-    ):
-        raise CheckpointError(
-            f"{name} has blocks of {block[1]} columns, which a rank's share of {len(m.columns)} "
-            "would cut; use another tp_size"
-        )
-    steps = (block[0] or m.n, block[1] or m.k)
-    shape = [ceil_div(size, step) for size, step in zip((m.n, m.k), steps, strict=True)]
-    index = [
-        slice(part.start // step, ceil_div(part.stop, step))
-        for part, step in zip((m.rows, m.columns), steps, strict=True)
-    ]
-    lead, count = ((m.expert[0],), [m.expert[1]]) if m.expert else ((), [])
-    if m.transposed:
-        return tensors.read(name, [*count, *shape[::-1]], *lead, *index[::-1]).T
-    stored = tensors.shape(name)[len(count) :]
-    if stored == shape or math.prod(stored) != math.prod(shape) or stored == shape[::-1]:
-        return tensors.read(name, [*count, *shape], *lead, *index)
-    # Writers add, drop and split axes. One that keeps the rows can still be read by rows.
-    if stored[:1] == shape[:1]:
-        return tensors.read(name, [*count, *stored], *lead, index[0]).reshape(-1, shape[1])[
-            :, index[1]
+
+    def __init__(self, tensors: Tensors, m: Matrix, name: str, block: Block) -> None:
+        self.name, self._tensors, self._transposed = name, tensors, m.transposed
+        steps = (block[0] or m.n, block[1] or m.k)
+        shape = [ceil_div(size, step) for size, step in zip((m.n, m.k), steps, strict=True)]
+        index = [
+            slice(part.start // step, ceil_div(part.stop, step))
+            for part, step in zip((m.rows, m.columns), steps, strict=True)
         ]
-    return tensors.read(name, [*count, *stored], *lead).reshape(shape)[tuple(index)]
+        order = -1 if m.transposed else 1
+        self._shape, self._index = shape[::order], index[::order]
+        stored = tensors.shape(name)
+        # One number may serve all experts.
+        expert = () if block == WHOLE and math.prod(stored) == 1 else m.expert or ()
+        self._lead, self._stored = expert[:1], stored[len(expert[1:]) :]
+        # Writers add, drop and split axes, but one that swaps them means something else.
+        regrouped = math.prod(self._stored) == math.prod(shape) and (
+            self._stored != self._shape[::-1] or 1 in shape
+        )
+        tensors.check_shape(name, [*expert[1:], *(self._stored if regrouped else self._shape)])
+
+    def read(self) -> Tensor:
+        (rows, columns), shape = self._index, self._shape
+        if self._stored == shape:
+            part = self._tensors.read(self.name, *self._lead, rows, columns)
+        elif self._stored[:1] == shape[:1]:
+            part = self._tensors.read(self.name, *self._lead, rows)
+            part = part.reshape(-1, shape[1])[:, columns]
+        else:
+            part = self._tensors.read(self.name, *self._lead).reshape(shape)[rows, columns]
+        return part.T if self._transposed else part

@@ -1,0 +1,200 @@
+"""Every known `model_type`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from cubin_loader.moe.checkpoint.architectures.base import Architecture
+from cubin_loader.moe.checkpoint.files import CheckpointError
+
+_BIAS = "e_score_correction_bias"
+
+_MIXTRAL = Architecture(score="softmax", normalize=True)
+_OLMOE = Architecture(score="softmax", normalize="norm_topk_prob")
+_V3 = Architecture(
+    score="sigmoid",
+    normalize="norm_topk_prob",
+    scale="routed_scaling_factor",
+    groups="top_two",
+    selection_bias=(f"gate.{_BIAS}",),
+)
+_MINIMAX = Architecture(
+    score="sigmoid",
+    normalize=True,
+    selection_bias=(_BIAS, f"gate.{_BIAS}"),
+    selection_bias_if="use_routing_bias",
+    defaults={"use_routing_bias": True},
+)
+_GRANITE_SHARED = replace(
+    _MIXTRAL,
+    experts=("block_sparse_moe.input_linear", "block_sparse_moe.experts"),
+    router=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
+    shared=("shared_mlp",),
+)
+_OSS = replace(
+    _MIXTRAL,
+    activation="swigluoai",
+    limit="swiglu_limit",
+    biased=True,
+    defaults={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+)
+_STEP = Architecture(
+    score="sigmoid",
+    normalize="norm_expert_weight",
+    scale="moe_router_scaling_factor",
+    limit="swiglu_limits",
+    shared_limit="swiglu_limits_shared",
+    limit_after_silu=True,
+    experts=("moe", "experts"),
+    router=("moe.gate", "gate"),
+    selection_bias=("moe.router_bias", f"gate.{_BIAS}"),
+    selection_bias_if="use_moe_router_bias",
+    shared=("share_expert", "shared_experts"),
+    defaults={
+        "hidden_act": "silu",
+        "norm_expert_weight": True,
+        "use_moe_router_bias": True,
+        "swiglu_limits": 0,
+        "swiglu_limits_shared": 0,
+    },
+)
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "afmoe": Architecture(
+        score="sigmoid",
+        normalize=True,
+        scale="route_scale",
+        router=("router.gate",),
+        selection_bias=("expert_bias",),
+    ),
+    "aria": replace(_MIXTRAL, activation="silu"),
+    "deepseek_v2": replace(
+        _OLMOE,
+        scale="routed_scaling_factor",
+        groups="maximum",
+        defaults={"norm_topk_prob": False, "topk_method": "greedy"},
+    ),
+    "deepseek_v3": _V3,
+    "deepseek_v32": _V3,
+    "deepseek_v4": replace(
+        _V3, score="sqrtsoftplus", groups=None, needs="sqrt-softplus scores, or ids from a table"
+    ),
+    "dots1": _V3,
+    "ernie4_5_moe": replace(
+        _MIXTRAL, selection_bias=(f"moe_statics.{_BIAS}", f"gate.moe_statics.{_BIAS}")
+    ),
+    "exaone_moe": replace(_V3, selection_bias=(_BIAS, f"gate.{_BIAS}")),
+    "flex_olmo": _OLMOE,
+    "gemma4": replace(
+        _MIXTRAL,
+        router=("router.proj",),
+        router_norm="router.scale",
+        expert_scale="router.per_expert_scale",
+    ),
+    "glm4_moe": _V3,
+    "glm4_moe_lite": replace(
+        _V3, defaults={"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "hidden_act": "silu"}
+    ),
+    "glm4v_moe": _V3,
+    "glm5_next": replace(_V3, limit="swiglu_limit", shared_limit="swiglu_limit"),
+    "glm_moe_dsa": _V3,
+    "gpt_oss": replace(_OSS, interleaved=True),
+    "granitemoe": _MIXTRAL,
+    "granitemoehybrid": _GRANITE_SHARED,
+    "granitemoeshared": _GRANITE_SHARED,
+    "hunyuan_v1_moe": replace(_MIXTRAL, router=("gate.wg",), shared=("shared_mlp",)),
+    "hy_v3": Architecture(
+        score="sigmoid",
+        normalize=True,
+        scale="router_scaling_factor",
+        router=("router.gate", "gate"),
+        selection_bias=("expert_bias", _BIAS),
+        shared=("shared_mlp", "shared_experts"),
+    ),
+    "hy_v4": replace(_V3, limit="swiglu_limit"),
+    "kimi_k2": _V3,
+    "kimi_linear": replace(
+        _V3,
+        normalize="moe_renormalize",
+        latent=("routed_expert_down_proj", "routed_expert_up_proj"),
+        latent_norm="routed_expert_norm",
+    ),
+    "laguna": Architecture(
+        score="sigmoid",
+        normalize=True,
+        scale="moe_routed_scaling_factor",
+        scale_input="moe_apply_router_weight_on_input",
+        logit_cap="moe_router_logit_softcapping",
+        selection_bias=(f"experts.{_BIAS}", f"gate.{_BIAS}"),
+        defaults={
+            "hidden_act": "silu",
+            "moe_routed_scaling_factor": 1.0,
+            "moe_apply_router_weight_on_input": False,
+            "moe_router_logit_softcapping": 0.0,
+        },
+    ),
+    "lfm2_moe": replace(
+        _V3,
+        groups=None,
+        activation="silu",
+        selection_bias=("expert_bias",),
+        selection_bias_if="use_expert_bias",
+    ),
+    "llama4": Architecture(
+        score="sigmoid", normalize=False, scale_input=True, defaults={"hidden_act": "silu"}
+    ),
+    "longcat_flash": Architecture(
+        score="softmax", normalize=False, needs="experts that are the identity"
+    ),
+    "mellum": _OLMOE,
+    "mimo_v2_flash": replace(_V3, defaults={"routed_scaling_factor": 1.0}),
+    "minimax": _MIXTRAL,
+    "minimax_m2": _MINIMAX,
+    "minimax_m3_vl": replace(
+        _MINIMAX,
+        scale="routed_scaling_factor",
+        activation="swigluoai",
+        limit="swiglu_limit",
+        shared_limit="swiglu_limit",
+    ),
+    "mixtral": _MIXTRAL,
+    "nemotron_h": replace(
+        _V3, latent=("fc1_latent_proj", "fc2_latent_proj"), keys={"activation": "mlp_hidden_act"}
+    ),
+    "olmoe": _OLMOE,
+    "openai_privacy_filter": _OSS,
+    "qwen2_moe": replace(_OLMOE, shared_gate="shared_expert_gate"),
+    "qwen3_5_moe": replace(_MIXTRAL, shared_gate="shared_expert_gate"),
+    "qwen3_moe": _OLMOE,
+    "qwen3_next": replace(_OLMOE, shared_gate="shared_expert_gate"),
+    "qwen3_vl_moe": _MIXTRAL,
+    "solar_open": _V3,
+    "step3p5": _STEP,
+    "step3p7": _STEP,
+}
+
+
+def architecture_of(
+    given: Architecture | str | None, text: Mapping[str, Any], outer: Mapping[str, Any]
+) -> tuple[str, Architecture]:
+    """With its name. A text model's own type comes before that of the model around it."""
+    if given is not None and not isinstance(given, Architecture | str):
+        raise TypeError("architecture must be a moe.Architecture, or a known model_type")
+    name = str(text.get("model_type") or outer.get("model_type"))
+    if isinstance(given, Architecture):
+        return name, described(msgspec.to_builtins(given))
+    if (found := ARCHITECTURES.get((name := given or name).removesuffix("_text"))) is None:
+        raise CheckpointError(
+            f"the routing of model_type {name!r} is not known. Give as `architecture` a "
+            f"moe.Architecture, or the type that it is like: {', '.join(ARCHITECTURES)}"
+        )
+    return name, found
+
+
+def described(fields: Mapping[str, Any]) -> Architecture:
+    try:
+        return msgspec.convert(fields, Architecture)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"the architecture is not valid: {error}") from None

@@ -1,0 +1,128 @@
+"""Reads one layer's MoE block: the router, the experts, and what surrounds them."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from cubin_loader.moe import arguments
+from cubin_loader.moe.checkpoint.architectures.rules import activation_of, routing_of
+from cubin_loader.moe.checkpoint.experts import StoredExperts, Target
+from cubin_loader.moe.checkpoint.files import CheckpointError, no_kernel
+from cubin_loader.moe.checkpoint.folder import Checkpoint
+from cubin_loader.moe.checkpoint.loaded import (
+    Latent,
+    LoadedLayer,
+    Projection,
+    SharedExpert,
+    Surroundings,
+)
+from cubin_loader.moe.checkpoint.matrices import Matrix, Reader
+
+T = TypeVar("T")
+
+_SHARED_SIZES = (
+    "n_shared_experts",
+    "num_shared_experts",
+    "shared_expert_intermediate_size",
+    "share_expert_dim",
+    "moe_num_shared_experts",
+)
+
+
+class Block:
+    def __init__(self, checkpoint: Checkpoint, layer: int, target: Target) -> None:
+        self._checkpoint, self._target = checkpoint, target
+        self._config = config = checkpoint.config.of_layer(layer)
+        self._model, self._tensors = config.architecture, checkpoint.tensors
+        self._prefix, name = checkpoint.block(layer)
+        self._count, self._hidden = config.size("experts"), config.size("hidden")
+        width = config.size("latent") if config.has("latent") else self._hidden
+        self.routed = StoredExperts(
+            checkpoint, f"{self._prefix}.{name}", self._count, width, activation_of(config)
+        )
+
+    def read(self) -> LoadedLayer:
+        config, model, count = self._config, self._model, self._count
+        biased = bool(model.selection_bias) and config.get(model.selection_bias_if, bool)
+        selection = self._find(model.selection_bias) if biased else None
+        try:
+            routing = routing_of(config, self._floats(selection, count) if selection else None)
+            routing.check_logits(torch.empty(0, count, device=self._target.device))
+        except ValueError as error:
+            raise CheckpointError(
+                f"the kernels cannot route as config.json says: {error}"
+            ) from None
+        router = self._find([f"{name}.weight" for name in model.router])
+        bias = router.removesuffix("weight") + "bias"
+        has_bias = model.biased or (bias in self._tensors.names and bias != selection)
+        size = config.size("intermediate")
+        if model.expert_scale:
+            raise no_kernel("the router has a scale for each expert", "that")
+        experts = self.routed.read(size, self._target)
+        weight, epsilon = self._floats(router, count, self._hidden), None
+        if model.router_norm:
+            gain = self._floats(self._find([model.router_norm]), self._hidden)
+            weight = weight.float() * gain.float() * self._hidden**-0.5
+            epsilon = config.get("rms_norm_eps", float)
+        loaded = LoadedLayer(
+            experts, routing, weight, self._floats(bias, count) if has_bias else None
+        )
+        cap = config.get(model.logit_cap, float)
+        return loaded.within(Surroundings(_tried(self._shared), _tried(self._latent), epsilon, cap))
+
+    def _shared(self) -> SharedExpert | None:
+        modules = [f"{self._prefix}.{name}" for name in self._model.shared]
+        module = next((name for name in modules if self._checkpoint.has(f"{name}.")), None)
+        if module is None:
+            for key in filter(self._config.has, _SHARED_SIZES):
+                if self._config.get(key, int):
+                    raise CheckpointError(f"config.json has {key}, and {self._prefix} has none")
+            return None
+        activation = activation_of(self._config, shared=True)
+        stored = StoredExperts(self._checkpoint, module, None, self._hidden, activation)
+        name = self._model.shared_gate
+        gate = self._floats(self._find([f"{name}.weight"]), 1, self._hidden) if name else None
+        return SharedExpert(stored.read(stored.intermediate(), self._target), gate)
+
+    def _latent(self) -> Latent | None:
+        if not self._config.has("latent"):
+            return None
+        if not self._model.latent:
+            raise CheckpointError("the experts are latent, and the architecture has no `latent`")
+        (down, up), sizes = self._model.latent, (self.routed.hidden, self._hidden)
+        norm = self._model.latent_norm and self._find([f"{self._model.latent_norm}.weight"])
+        gain = self._floats(norm, sizes[0]) if norm and norm in self._tensors.names else None
+        return Latent(self._projection(down, *sizes), self._projection(up, *sizes[::-1]), gain)
+
+    def _projection(self, name: str, n: int, k: int) -> Projection:
+        module, (_, dtype, device, _) = f"{self._prefix}.{name}", self._target
+        matrix = Matrix(module, None, n, k, range(n), range(k))
+        reader = Reader(self._tensors, [[matrix]], (n, k), dtype)
+        weight = reader.weights(self._checkpoint.scheme(module), device)
+        bias = reader.bias(device, required=False)
+        return Projection(
+            weight[0] if isinstance(weight, Tensor) else weight, None if bias is None else bias[0]
+        )
+
+    def _find(self, names: Sequence[str]) -> str:
+        """The first that is there, or else the one for an error to name."""
+        whole = [f"{self._prefix}.{name}" for name in names]
+        return next((name for name in whole if name in self._tensors.names), whole[0])
+
+    def _floats(self, name: str, *shape: int) -> Tensor:
+        if (dtype := self._tensors.dtype(name)) not in arguments.FLOATS:
+            raise no_kernel(f"{name} is quantized", "that; leave the router and the gates out")
+        if self._tensors.shape(name) != [1, *shape]:
+            self._tensors.check_shape(name, shape)
+        if (device := self._target.device).type == "meta":
+            return torch.empty(shape, dtype=dtype, device=device)
+        return self._tensors.read(name).view(shape).to(device, copy=True)
+
+
+def _tried(read: Callable[[], T]) -> T | CheckpointError:
+    try:
+        return read()
+    except CheckpointError as error:
+        return CheckpointError(*error.args)  # with no traceback to keep tensors alive

@@ -1,0 +1,1 @@
+"""From quantization settings to the tensors that hold a weight: a file for each writer."""

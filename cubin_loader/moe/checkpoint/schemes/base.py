@@ -1,0 +1,141 @@
+"""What a writer's file answers, and the lists of modules that the writers share."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from cubin_loader.moe import arguments
+from cubin_loader.moe.checkpoint.files import CheckpointError, no_kernel
+from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.int4 import Int4
+from cubin_loader.moe.formats.mxfp4 import Mxfp4
+from cubin_loader.moe.formats.nvfp4 import Nvfp4
+
+Settings = Mapping[str, Any]
+Block = tuple[int | None, int | None]  # the rows and columns that a scale serves; None is all
+
+WHOLE, CHANNELS, BLOCKS = (None, None), (1, None), (FP8_GROUP, FP8_GROUP)
+NVFP4, MXFP4 = (1, Nvfp4.group), (1, Mxfp4.group)
+LEFT_OUT = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert")
+
+# By the weights in an element.
+_CODES = {1: (E4M3,), 2: (torch.uint8, torch.int8), 8: (torch.int32,)}
+
+
+class Scheme(NamedTuple):
+    """How one matrix is stored. Names are endings, and `|` parts those that writers differ on."""
+
+    format: str | None = None
+    data: str = "weight"
+    scale: str = "weight_scale"
+    block: Block = WHOLE
+    global_scale: str | None = None
+    global_divides: bool = False
+    input_scale: str | None = None
+    per_element: int = 1  # weights in one element of the data
+    transposed: bool = False
+    group_index: str | None = None  # if this tensor is there, it must leave the columns in order
+    signed_scales: bool = False
+
+    @property
+    def data_types(self) -> tuple[torch.dtype, ...]:
+        return _CODES[self.per_element] if self.format else tuple(arguments.FLOATS)
+
+    def __str__(self) -> str:
+        if self.format is None:
+            return "16-bit"
+        rows, columns = self.block
+        size = f"groups of {columns}" if rows == 1 else f"blocks of {rows} x {columns}"
+        unit = size if columns else "channel" if rows else "tensor"
+        return f"{self.format.upper()} by {unit}" + ", static" * bool(self.input_scale)
+
+
+class Writer:
+    """One checkpoint's quantization settings. The three constants make its row in the docs."""
+
+    methods: ClassVar[tuple[str, ...]]  # its values of `quant_method`
+    loads: ClassVar[str]
+    refuses: ClassVar[str]
+
+    def __init__(self, settings: Settings) -> None:
+        """`settings` also has the model's `expert_dtype`."""
+        self.settings = settings
+        self._left_out = Modules(name for key in LEFT_OUT for name in settings.get(key) or ())
+
+    def leaves_out(self, module: str) -> bool:
+        return module in self._left_out
+
+    def scheme(self, module: str) -> Scheme:
+        """Of a projection that is not left out."""
+        raise NotImplementedError
+
+
+class Modules:
+    """Names, globs and `re:` patterns. A name or glob also covers what lies inside that module.
+
+    It may lack the start of the path, but is never a piece of a word: `gate` is not `gate_proj`.
+    """
+
+    def __init__(self, entries: Iterable[str], *, whole_names: bool = False) -> None:
+        self._names, self._whole = set[str](), whole_names
+        # Each with a piece of text that it needs. A list may have hundreds, and a layer thousands
+        # of modules.
+        self._patterns: list[tuple[str, re.Pattern[str]]] = []
+        for entry in entries:
+            if entry.startswith("re:"):
+                self._patterns.append(("", pattern(entry[3:])))
+            elif "*" in entry or "?" in entry:
+                tails = "|".join(map(fnmatch.translate, (entry, f"{entry}.*")))
+                piece = max(re.split(r"[*?]|\[.*\]", entry), key=len)
+                self._patterns.append((piece, pattern(rf"(?:.*\.)?(?:{tails})")))
+            else:
+                self._names.add(entry.rstrip("."))
+
+    def __contains__(self, module: str) -> bool:
+        parts = module.split(".")
+        runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
+        if self._names and not self._names.isdisjoint([module] if self._whole else runs):
+            return True
+        return any(piece in module and each.match(module) for piece, each in self._patterns)
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise CheckpointError(f"the quantization settings' {text!r} is faulty: {error}") from None
+
+
+def integer_block(module: str, bits: object, symmetric: object, group: object) -> Block:
+    """Of INT4 as the kernels have it. A group of -1 is a whole row."""
+    if bits != 4:
+        raise no_kernel(f"{module} has integers of {bits} bits", f"INT{bits} weights")
+    if not symmetric:
+        raise no_kernel(f"{module} has asymmetric zero points", "INT4 that is not symmetric")
+    if group == -1:
+        return CHANNELS
+    if not isinstance(group, int) or group < 1 or group % Int4.group:
+        raise no_kernel(f"{module} has groups of {group}", f"any but multiples of {Int4.group}")
+    return 1, group
+
+
+def fp8_block(module: str, block: Any) -> Block:
+    """The kernels have a scale for each 128 of a row, so any block of whole such runs is exact."""
+    rows, columns = block
+    sized = all(isinstance(side, int) and side > 0 for side in block)
+    if not sized and block not in (WHOLE, CHANNELS):
+        raise CheckpointError(f"the quantization settings give {module} blocks of {list(block)}")
+    if (rows, columns) == MXFP4:
+        raise no_kernel(f"{module} is FP8 in blocks of {list(block)}", "MXFP8 weights")
+    if (columns or 0) % FP8_GROUP:
+        missing = f"FP8 scales that change within {FP8_GROUP} columns"
+        raise no_kernel(f"{module} is FP8 in blocks of {list(block)}", missing)
+    return rows, columns
+
+
+def reordered(cause: str) -> CheckpointError:
+    return no_kernel(cause, "groups of reordered columns")

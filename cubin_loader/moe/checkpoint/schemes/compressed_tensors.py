@@ -1,0 +1,79 @@
+"""compressed-tensors, which llm-compressor writes."""
+
+from typing import Any
+
+from cubin_loader.moe.checkpoint.files import no_kernel
+from cubin_loader.moe.checkpoint.schemes.base import (
+    CHANNELS,
+    MXFP4,
+    NVFP4,
+    WHOLE,
+    Modules,
+    Scheme,
+    Settings,
+    Writer,
+    fp8_block,
+    integer_block,
+    reordered,
+)
+
+_IN_THE_WEIGHTS = ("weight_input", "weight_output")
+
+
+class CompressedTensors(Writer):
+    methods = ("compressed-tensors",)
+    loads = (
+        "FP8 by tensor, channel or block; NVFP4; MXFP4; symmetric INT4; transforms that are "
+        "folded into the weights"
+    )
+    refuses = "Zero points, INT8, MXFP8, W4A8, `actorder: group`, sparsity, other transforms"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._ignored = Modules(settings.get("ignore") or (), whole_names=True)
+        self._groups = [
+            (Modules(group.get("targets", ()), whole_names=True), group)
+            for group in (settings.get("config_groups") or {}).values()
+        ]
+        if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+            raise no_kernel("the checkpoint has a sparsity_config", "sparse weights")
+        transforms = (settings.get("transform_config") or {}).get("config_groups", {})
+        for step in (step for group in transforms.values() for step in group["apply"]):
+            if (where := step["location"]) not in _IN_THE_WEIGHTS:
+                raise no_kernel(f"transform_config has one at {where!r}", "transforms at run time")
+
+    def leaves_out(self, module: str) -> bool:
+        return module in self._ignored
+
+    def scheme(self, module: str) -> Scheme:
+        groups = (g for name in (module, "Linear") for names, g in self._groups if name in names)
+        group: Settings = next(groups, {})
+        if not (weights := group.get("weights")):
+            return Scheme()
+        if weights.get("actorder") in ("group", "dynamic", True):
+            raise reordered(f"actorder is {weights['actorder']!r}")
+        bits, inputs = weights.get("num_bits"), group.get("input_activations") or {}
+        if (bits, inputs.get("num_bits")) == (4, 8):
+            raise no_kernel(f"{module} has 4-bit weights and 8-bit inputs", "W4A8")
+        strategy, size = weights.get("strategy"), weights.get("group_size")
+        block: Any = {"tensor": WHOLE, "channel": CHANNELS}.get(strategy)
+        block = block or tuple(weights.get("block_structure") or (1, size))
+        symmetric = weights.get("symmetric", True)
+        if weights.get("type") == "int":
+            block = integer_block(module, bits, symmetric, -1 if block == CHANNELS else size)
+            return Scheme(
+                "int4", "weight_packed", block=block, per_element=8, group_index="weight_g_idx"
+            )
+        if not symmetric:
+            raise no_kernel(f"{module} has asymmetric zero points", "floats that have them")
+        if bits == 8:
+            static = "input_scale" if inputs.get("dynamic") is False else None
+            return Scheme("fp8", block=fp8_block(module, block), input_scale=static)
+        packed = Scheme("mxfp4", "weight_packed", block=block, per_element=2)
+        if (bits, block) == (4, NVFP4):
+            return packed._replace(
+                format="nvfp4", global_scale="weight_global_scale", global_divides=True
+            )
+        if (bits, block) == (4, MXFP4):
+            return packed
+        raise no_kernel(f"{module} is FP{bits} by {strategy}, in blocks of {block}", "that")

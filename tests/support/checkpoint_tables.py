@@ -1,0 +1,55 @@
+"""Run this to write the tables of architectures and schemes into docs/checkpoints.md."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from cubin_loader.moe.checkpoint.architectures.table import ARCHITECTURES
+from cubin_loader.moe.checkpoint.schemes.table import WRITERS
+
+
+def said(value, text):
+    """`text`, and the key of config.json that it depends on."""
+    return value and (f"{text} (`{value}`)" if isinstance(value, str) else text)
+
+
+def architectures():
+    kinds = defaultdict(list)
+    for name, model in ARCHITECTURES.items():
+        routing = [
+            model.score,
+            model.selection_bias and "bias",
+            model.groups and f"groups by {model.groups.replace('_', ' ')}",
+            model.normalize and ("normalized" if model.normalize is True else "maybe normalized"),
+            model.scale != 1 and "scaled",
+        ]
+        others = [
+            model.scale_input is True and "weights on the input",
+            said(model.logit_cap, "soft cap"),
+            model.router_norm and "normed router",
+            model.expert_scale and "a scale for each expert",
+            model.activation == "swigluoai" and "gpt-oss's SwiGLU",
+            said(model.limit, "a limit is refused" if model.limit_after_silu else "limit"),
+            model.biased and "biases",
+            model.shared_gate and "gated shared expert",
+            model.latent and "may be latent",
+        ]
+        kinds[tuple(", ".join(filter(None, words)) for words in (routing, others))].append(name)
+    return [(", ".join(names), *kind) for kind, names in kinds.items()]
+
+
+def schemes():
+    return [(", ".join(f"`{m}`" for m in w.methods), w.loads, w.refuses) for w in WRITERS]
+
+
+def filled(page):
+    for head, rows in (("`model_type`", architectures()), ("`quant_method`", schemes())):
+        body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        page, count = re.subn(rf"(?m)^(\| {head} \|.*\n.*\n)(\|.*\n)*", rf"\g<1>{body}", page)
+        assert count == 1
+    return page
+
+
+if __name__ == "__main__":
+    path = Path(__file__).parents[2] / "docs/checkpoints.md"
+    path.write_text(filled(path.read_text()))

@@ -1,0 +1,81 @@
+"""Writes small checkpoints, and runs what loads from them through the reference."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from cubin_loader import moe
+
+EXPERTS, HIDDEN = 3, 128
+BLOCK = "model.layers.0.mlp"
+SIDES = ("gate_proj", "up_proj", "down_proj")
+
+
+def load(folder, layer=0, **options):
+    return moe.load_experts(folder, layer, device="cpu", **options)
+
+
+def output(folder, x, layer=0, ep_size=1, tp_size=1, shared=False, **options):
+    """The sum over all ranks."""
+    total, latent = 0, None
+    for rank in range(ep_size * tp_size):
+        ranks = {"ep_rank": rank // tp_size, "tp_rank": rank % tp_size}
+        loaded = load(folder, layer, ep_size=ep_size, tp_size=tp_size, **ranks, **options)
+        latent = loaded.latent
+        inner = x @ latent.down.weight.float().T if latent else x
+        routed = moe.reference(inner, loaded.logits(x), loaded.experts, loaded.routing)
+        total += routed @ latent.up.weight.float().T if latent else routed
+        if shared and loaded.shared and rank < tp_size:
+            total += moe.reference_experts(x, *loaded.shared.route(x), loaded.shared.experts)
+    return total
+
+
+def edit_config(folder, file="config.json", **changes):
+    path = folder / file
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
+
+
+def plain(name, n, k):
+    weight = (torch.randn(n, k) / k**0.5).bfloat16()
+    return {"weight": weight}, weight.float()
+
+
+def write(folder, store, quantization, intermediate=128, layers=1, shared=0):
+    """A Qwen3-MoE. `store(module, n, k)` gives a matrix's tensors, and what they stand for.
+
+    Returns a function of x and the layer, which computes the block from those matrices.
+    """
+    tensors, weights = {}, {}
+    for block in (f"model.layers.{layer}.mlp" for layer in range(layers)):
+        tensors[f"{block}.gate.weight"] = torch.randn(EXPERTS, HIDDEN) / 8
+        widths = {f"{block}.experts.{expert}": intermediate for expert in range(EXPERTS)}
+        widths |= {f"{block}.shared_expert": shared} if shared else {}
+        for module, width in widths.items():
+            for side, shape in zip(SIDES, [(width, HIDDEN)] * 2 + [(HIDDEN, width)], strict=True):
+                parts, weights[module, side] = store(f"{module}.{side}", *shape)
+                tensors |= {f"{module}.{side}.{end}": t.contiguous() for end, t in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    config = {"model_type": "qwen3_moe", "hidden_act": "silu", "norm_topk_prob": True}
+    config |= {"hidden_size": HIDDEN, "moe_intermediate_size": intermediate, "num_experts": EXPERTS}
+    config |= {"num_experts_per_tok": 2, "num_hidden_layers": layers}
+    edit_config(folder, **config, quantization_config=quantization)
+
+    def expert(module, x):
+        gate, up, down = (weights[module, side] for side in SIDES)
+        return (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+    def compute(x, layer=0):
+        block = f"model.layers.{layer}.mlp"
+        best, ids = (x @ tensors[f"{block}.gate.weight"].T).topk(2)
+        shares = torch.zeros(len(x), EXPERTS).scatter(1, ids, best.softmax(1))
+        total = sum(shares[:, e, None] * expert(f"{block}.experts.{e}", x) for e in range(EXPERTS))
+        return total + expert(f"{block}.shared_expert", x) if shared else total
+
+    return compute
