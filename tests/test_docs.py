@@ -86,6 +86,17 @@ def test_every_public_name_command_and_variable_is_documented():
     assert [name for name in names if name not in text] == []
 
 
+def flags(command):
+    yield from (flag for option in command.params for flag in option.opts if flag[0] == "-")
+    for inner in getattr(command, "commands", {}).values():
+        yield from flags(inner)
+
+
+def test_the_reference_lists_every_flag():
+    listed = re.findall(r"(?<![\w-])-[\w-]+", (ROOT / "docs/reference.md").read_text())
+    assert set(flags(typer.main.get_command(cli.app))) - set(listed) == set()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())

@@ -119,5 +119,5 @@ def _pair(item: str, text_keys: set[str]) -> tuple[str, Attribute]:
         return key, text.lower() == "true"
     if key not in text_keys and re.fullmatch(r"-?[0-9]{1,18}", text):
         return key, int(text)
-    is_float = key not in text_keys and re.fullmatch(r"-?[0-9]*\.?[0-9]+(e[+-]?[0-9]+)?", text)
+    is_float = key not in text_keys and re.fullmatch(r"-?[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?", text)
     return key, float(text) if is_float else text
