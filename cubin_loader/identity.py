@@ -9,9 +9,10 @@ from cubin_loader.catalog import Catalog, open_catalog
 from cubin_loader.errors import FetchError
 from cubin_loader.settings import resolve
 from cubin_loader.store.sources.base import parse_url, redact
-from kernel_manifest.errors import CubinLoaderError
+from kernel_manifest.errors import CubinLoaderError, ManifestError
 from kernel_manifest.source_layout import digest
 
+_VERSION = 1  # also of the pickle or the text of a graph that holds an identity
 _NOT_CARRIED = ("tokens", "log")  # a secret, and a matter of the process
 
 
@@ -25,6 +26,7 @@ def identify(catalog: Catalog, given: Iterable[str]) -> str:
         ]
     return json.dumps(
         {
+            "schema_version": _VERSION,
             "pack": catalog.manifest.label,
             "sha256": digest(catalog.opened.data),
             "location": catalog.opened.request.location,
@@ -33,6 +35,13 @@ def identify(catalog: Catalog, given: Iterable[str]) -> str:
         },
         default=str,
     )
+
+
+def parse(text: str) -> dict[str, Any]:
+    identity: dict[str, Any] = json.loads(text)
+    if identity["schema_version"] > _VERSION:
+        raise ManifestError("this graph or pickle is from a newer cubin-loader; upgrade it")
+    return identity
 
 
 def reopen(identity: dict[str, Any]) -> Catalog:

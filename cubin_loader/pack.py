@@ -67,7 +67,7 @@ class Pack:
         """The pack whose `identity` this is, in any process. It is opened if it is not open."""
         if pack := _open_packs.get(text):
             return pack
-        wanted = json.loads(text)
+        wanted = identity.parse(text)
         try:
             return Pack(identity.reopen(wanted), wanted["settings"])
         except CubinLoaderError:

@@ -5,19 +5,22 @@ kernel of the example pack.
 """
 
 import json
+import pickle
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 import torch
 
-from cubin_loader import Gpu, NoKernelError, TrustError, moe, open_pack
+from cubin_loader import Gpu, ManifestError, NoKernelError, Pack, TrustError, moe, open_pack
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.pipelines import saved
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.testing.samples import random_experts
 from kernel_manifest.source_layout import digest
 
+SECOND = Path(__file__).with_name("stored") / "2"
 H100 = Gpu("9.0", "13.0", name="NVIDIA H100 80GB HBM3")
 CUBIN = "555e4707ae674bf0cd981f025082897ce406c7fc440dbdff823208ea45226b5c"
 URL = "http://127.0.0.1:43189/kept-1.0.json"  # where the cache was filled from
@@ -54,6 +57,18 @@ def test_a_bundle_imports_with_its_qualified_record(run):
     assert kernel["qualified_on"] == [H100.name]
 
 
+def test_an_artifact_in_a_registry(serve):
+    pytest.importorskip("oras")
+    files = {f"sha256:{digest(p.read_bytes())}": p for p in Path("source").rglob("*.*")}
+    files["kept-1.0"] = SECOND / "artifact.json"
+
+    def registry(handler, _):
+        handler.answer(200, files[handler.path.rpartition("/")[2]].read_bytes())
+
+    url = f"oci+{serve(Path('nothing'), always=registry, faulty='').url}/packs/kept-1.0.json"
+    assert cubin_of(open_pack(url, keys="key.pub.pem", offline=False)) == CUBIN
+
+
 def test_a_lock_file():
     assert cubin_of(open_pack("kept", lock="cubin-loader.lock", cache="fetched")) == CUBIN
     with pytest.raises(TrustError):
@@ -67,6 +82,27 @@ def test_a_quirk_file():
         cubin_of(pack, n=1024)
 
 
+def test_a_quirk_file_of_version_2():
+    pack = open_pack("./source", quirks=SECOND / "quirks.json")
+    assert pack.select("saxpy", device=Gpu("9.0", name="NVIDIA H200"), dtype="f32")
+    with pytest.raises(NoKernelError, match="hangs-on-h20"):
+        pack.select("saxpy", device=Gpu("9.0", name="NVIDIA H20"), dtype="f32")
+
+
+@pytest.mark.recorded
+def test_a_pickle_and_the_text_of_a_graph(driver, tensors):
+    pack, kernel, sequence = pickle.loads((SECOND / "launches/example.pickle").read_bytes())
+    assert (pack.manifest.label, kernel.name) == ("example-1.0", "saxpy_f32_1_sm90")
+    x, y = torch.zeros(8), torch.zeros(8)
+    sequence.launch(x, y)
+    text = (SECOND / "launches/graph.json").read_text().strip()
+    torch.ops.cubin_loader.launch(text, [], [x, y], [8, 1], [2.0])
+    packed = struct.pack("=QQfq", x.data_ptr(), y.data_ptr(), 2, 8)
+    assert [b"".join(launch.arguments) for launch in driver.launches] == [packed] * 2
+    with pytest.raises(ManifestError, match="upgrade"):
+        Pack.from_identity('{"schema_version": 2}')
+
+
 @pytest.mark.parametrize("scheme", [None, "fp8_block", "fp8_tensor", "nvfp4", "mxfp4", "int4"])
 def test_a_tuning_file(scheme):
     pack, name = open_pack("./source", tuning="tuning"), scheme or "bf16"
@@ -78,7 +114,7 @@ def test_a_tuning_file(scheme):
 
 
 def test_a_tuning_file_of_version_2():
-    pack = open_pack("./source", tuning=Path(__file__).with_name("stored") / "2" / "tuning")
+    pack = open_pack("./source", tuning=SECOND / "tuning")
     assert "chosen" in str(explanation := pack.explain("saxpy", device=H100, dtype="f32", n=1024))
     assert explanation.tuned and pack.choices(H100).get("own key") == {3: ("a", "b"), 8: ()}
 
