@@ -79,7 +79,7 @@ def _encode(value: Any, writes: Writes, inputs: Sequence[object], lists: dict[st
     if type(value) is Address:
         return f'["Address", {value.value}]'
     if isinstance(value, bytes):
-        return f'["bytes", "{value.hex()}"]'
+        return f'["bytes", "{_hex(value)}"]'
     if isinstance(value, str) and value.isidentifier():
         return f'"{value}"'
     if isinstance(value, dict):
@@ -96,6 +96,14 @@ def _encode(value: Any, writes: Writes, inputs: Sequence[object], lists: dict[st
         parts = [_encode(item, _part(writes, i), inputs, lists) for i, item in enumerate(value)]
         return "[" + ", ".join([f'"{name if name in RECORDS else "tuple"}"', *parts]) + "]"
     raise TypeError(f"a traced launch takes torch tensors and numbers, not {type(value).__name__}")
+
+
+def _hex(data: bytes) -> str:
+    return data.hex()
+
+
+# torch.compile cannot trace that. This is assume_constant_result, which would import torch.
+_hex._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _part(writes: Writes, index: int) -> Writes:

@@ -119,10 +119,15 @@ def test_every_kind_of_argument_passes_through_a_graph(driver, tensors, probe):
         ["x_1", "x_1"],
         ["y_1", "out_1"],
     ]
-    for function in (program, graph, torch.compile(program, fullgraph=True, backend="eager")):
+    compiled = torch.compile(program, fullgraph=True, backend="eager")
+    for function in (program, graph, compiled):
         function(*inputs)
     assert driver.launches[0] == driver.launches[2] == driver.launches[4]
     assert driver.maps[-1] == driver.maps[-2] == driver.maps[-3]
+    grid = grid[::-1]
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        compiled(*inputs)
+    assert grid in driver.launches[-2].arguments[0]
 
 
 @pytest.mark.recorded
