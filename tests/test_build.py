@@ -193,7 +193,7 @@ class TestArtifacts:
         label = builder.check(ROOT / "packs" / name, self.folder).label
         assert run("validate", self.folder / f"{label}.json").code == 0
 
-    def test_have_no_stale_blob_and_fit_in_8_mib(self):
+    def test_have_no_stale_blob_and_fit_in_24_mib(self):
         present = files(self.folder)
         packs = [open_pack(self.folder / name) for name in present if MANIFEST_FILE.fullmatch(name)]
         needed = {blob_file(k.sha256) for pack in packs for k in pack.manifest.kernels}
