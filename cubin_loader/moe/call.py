@@ -51,6 +51,7 @@ class Own(NamedTuple):
     padding: Any
     token_count: Any
     shared_gate: Any
+    token_ids: Any
 
 
 WRITTEN = Own._fields.index("x")  # those before it
@@ -100,6 +101,7 @@ class Call:
     padding: Tensor | None = None
     token_count: Tensor | None = None
     shared_gate: Tensor | None = None
+    token_ids: Tensor | None = None
 
     @classmethod
     def of(cls, spec: Spec, tensors: Tensors, pack: Pack | None) -> Self:
@@ -111,7 +113,7 @@ class Call:
         routed = (own.logits, routing, own.topk_ids, own.topk_weights)
         switches = (spec.scale_input, spec.finalize, spec.fuse_finalize, spec.pdl)
         call = cls(x, experts, *routed, *switches, spec.batch_invariant, pack, spec.force)
-        named = (*Own._fields[:WRITTEN], *PLACING)
+        named = (*Own._fields[:WRITTEN], *PLACING, "token_ids")
         return replace(call, **{name: getattr(own, name) for name in named})
 
     def flat(self) -> tuple[Spec, Tensors]:
@@ -138,6 +140,7 @@ class Call:
             self.padding,
             self.token_count,
             self.shared_gate,
+            self.token_ids,
             *routing.tensors,
             *experts.tensors,
         )
@@ -173,6 +176,12 @@ class Call:
             raise ValueError(
                 "fuse_finalize=True sums in no fixed order, so it is not batch_invariant"
             )
+        summed = self.finalize and not self.fuse_finalize
+        if experts.identity_experts and not (summed and isinstance(x, Tensor)):
+            raise ValueError(
+                "the combine adds identity experts from 16-bit hidden states, so they rule out "
+                "finalize=False, fuse_finalize and QuantizedStates"
+            )
         if isinstance(self.force, str):
             raise TypeError(f"force takes a tuple of kernel names; write ({self.force!r},)")
         device, padded = experts.gate_up.device, experts.gate_up.shape[2]
@@ -199,6 +208,7 @@ class Call:
             arguments.check_tensor("logits", self.logits, arguments.FLOATS, scores, device)
             assert self.routing is not None and self.logits is not None
             self.routing.check_logits(self.logits)
+            self.routing.check_token_ids(self.token_ids, self.logits)
         self._check_placing(tokens, device)
 
     def _check_placing(self, tokens: int, device: torch.device) -> None:

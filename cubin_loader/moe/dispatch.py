@@ -47,26 +47,35 @@ def execute(call: Call) -> Result:
     return execution.plans_for(pack, call.flat()[0]).run(call, pack)
 
 
-def route(logits: Tensor, routing: Routing, pack: Pack | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, routing: Routing, token_ids: Tensor | None, pack: Pack | None
+) -> tuple[Tensor, Tensor]:
     check_routing(routing)
     routing.check_logits(logits)
+    routing.check_token_ids(token_ids, logits)
     if torch.is_grad_enabled():
         arguments.check_no_gradient(("logits", logits))
     shape = (logits.shape[0], routing.top_k)
     ids, weights = (logits.new_empty(shape, dtype=t) for t in (torch.int32, torch.float32))
     if _is_traced(logits):
         text = f"{routing.flat.text}|{_identity(pack)}"
-        _route_operator(text, [logits, *routing.flat.tensors], [ids, weights], [], [])
+        given = [] if token_ids is None else [token_ids]
+        _route_operator(text, [logits, *routing.flat.tensors, *given], [ids, weights], [], [])
     else:
-        execute_route(logits, routing, pack, ids, weights)
+        execute_route(logits, routing, token_ids, pack, ids, weights)
     return ids, weights
 
 
 def execute_route(
-    logits: Tensor, routing: Routing, pack: Pack | None, ids: Tensor, weights: Tensor
+    logits: Tensor,
+    routing: Routing,
+    token_ids: Tensor | None,
+    pack: Pack | None,
+    ids: Tensor,
+    weights: Tensor,
 ) -> None:
     pack = moe_pack(pack)
-    router_for(pack).run(pack, logits, routing, ids, weights)
+    router_for(pack).run(pack, logits, routing, token_ids, ids, weights)
 
 
 def call_operator(spec: Spec, tensors: Tensors, pack: Pack | None) -> None:
@@ -134,7 +143,8 @@ def _layer(text: str, reads: list[Tensor], writes: list[Tensor], *_: object) -> 
 
 def _route(text: str, reads: list[Tensor], writes: list[Tensor], *_: object) -> None:
     routing, identity = text.split("|", 1)
-    execute_route(reads[0], rebuild(routing, iter(reads[1:])), _pack_of(identity), *writes)
+    rule = rebuild(routing, rest := iter(reads[1:]))
+    execute_route(reads[0], rule, next(rest, None), _pack_of(identity), *writes)
 
 
 _operator, _route_operator = ops.define("moe", _layer), ops.define("route", _route)

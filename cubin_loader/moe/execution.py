@@ -31,7 +31,7 @@ Result = Tensor | ExpertRows
 
 _KEPT = 4096  # entries in each table, which starts afresh when it is full
 _OWN, _X = len(Own._fields), Own._fields.index("x")
-_READ_BY_TOKEN = ("logits", "topk_ids", "topk_weights", "padding", "shared_gate")
+_READ_BY_TOKEN = ("logits", "topk_ids", "topk_weights", "padding", "shared_gate", "token_ids")
 _BY_TOKEN = [Own._fields.index(name) for name in ("out", "ids_out", "x", *_READ_BY_TOKEN)]
 
 # As in Inductor's code: on the current GPU, and in half the time of torch.empty.
@@ -118,7 +118,7 @@ class Plans:
         return _launch_in_steps(call, staged.with_outputs(), plan, workspace)
 
     def planner(self, call: Call, tensors: Tensors, pack: Pack, device: int | Gpu) -> Planner:
-        small = [call.logits, call.topk_ids, call.topk_weights, call.ids_out]
+        small = [call.logits, call.topk_ids, call.topk_weights, call.ids_out, call.token_ids]
         small += [getattr(call, name) for name in PLACING]
         types = [None if tensor is None else tensor.dtype for tensor in small]
         weights = layouts(*tensors[_OWN:])

@@ -34,6 +34,7 @@ class ExpertOptions(TypedDict, total=False):
     intermediate_size: int | None
     expert_map: Tensor | None
     shared_experts: int
+    identity_experts: int
 
 
 # Passed explicitly, because torch.compile cannot trace an object that is a dataclass's default.
@@ -63,6 +64,7 @@ class Experts:
     A rank that holds some of the experts gives `expert_offset` and `total_experts`, or else an
     `expert_map`: int32 [total] or [total, replicas], with each expert's local index or -1. Token t
     reads column t % replicas. The last `shared_experts` of the local experts serve every token.
+    The last `identity_experts` of all have no weights, and give back their input, on one rank.
     """
 
     gate_up: Weights
@@ -79,6 +81,7 @@ class Experts:
     intermediate_size: int | None = None
     expert_map: Tensor | None = None
     shared_experts: int = 0
+    identity_experts: int = 0
     sizes: ClassVar[Sizes]  # each instance has its own of these two
     flat: ClassVar[Flat]
 
@@ -173,7 +176,8 @@ class Experts:
 
     def _sizes(self) -> Sizes:
         first, (local, _, hidden) = self.gate_up, self.gate_up.shape
-        total = local - self.shared_experts if self.expert_map is None else len(self.expert_map)
+        total = local - self.shared_experts + self.identity_experts
+        total = total if self.expert_map is None else len(self.expert_map)
         return Sizes(
             first.dtype if isinstance(first, Tensor) else self.dtype or torch.bfloat16,
             local,
@@ -259,6 +263,7 @@ class Experts:
         arguments.check_count("the number of experts in gate_up", local, 1, arguments.MAX_EXPERTS)
         most_shared = min(local, arguments.MAX_TOP_K) - 1
         arguments.check_count("shared_experts", self.shared_experts, 0, most_shared)
+        arguments.check_count("identity_experts", self.identity_experts, 0, arguments.MAX_EXPERTS)
         if (places := self.expert_map) is None:
             return
         arguments.check_tensor("expert_map", places, [torch.int32], None, self.gate_up.device)
@@ -272,6 +277,7 @@ class Experts:
     def _check_range(self) -> None:
         most = arguments.MAX_EXPERTS
         local = self.sizes.local - self.shared_experts if self.expert_map is None else 1
+        local += self.identity_experts
         if self.expert_offset != 0 and self.total_experts is None:
             raise ValueError("expert_offset needs total_experts, the number on all ranks together")
         arguments.check_count("total_experts", self.sizes.total, local, most)

@@ -39,6 +39,7 @@ def fused_moe(
     *,
     finalize: Literal[True] = True,
     ids_out: Tensor | None = None,
+    token_ids: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Tensor: ...
 @overload
@@ -50,6 +51,7 @@ def fused_moe(
     *,
     finalize: Literal[False],
     ids_out: Tensor | None = None,
+    token_ids: Tensor | None = None,
     **options: Unpack[Options],
 ) -> ExpertRows: ...
 def fused_moe(
@@ -60,16 +62,18 @@ def fused_moe(
     *,
     finalize: bool = True,
     ids_out: Tensor | None = None,
+    token_ids: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Tensor | ExpertRows:
     """Routes [tokens, hidden] states by their [tokens, experts] logits, and runs the experts.
 
     It runs on the current stream, and never waits for the GPU. Experts that this rank does not
-    hold add nothing. `ids_out`, [tokens, top_k], records the chosen experts for a replay. See
-    `Options` for the rest.
+    hold add nothing. `ids_out`, [tokens, top_k], records the chosen experts for a replay.
+    `token_ids`, [tokens], are for a routing that has a table. See `Options` for the rest.
     """
     scale_input = isinstance(routing, Routing) and routing.scale_input
     call = Call(hidden_states, experts, logits, routing, scale_input=scale_input, finalize=finalize)
+    call.token_ids = token_ids
     return _run(call, ids_out, options)
 
 
@@ -112,9 +116,11 @@ def fused_experts(
     return _run(call, None, options)
 
 
-def route(logits: Tensor, routing: Routing, *, pack: Pack | None = None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, routing: Routing, *, token_ids: Tensor | None = None, pack: Pack | None = None
+) -> tuple[Tensor, Tensor]:
     """The routing alone: int32 ids, best first, and fp32 weights, both [tokens, top_k]."""
-    return dispatch.route(logits, routing, pack)
+    return dispatch.route(logits, routing, token_ids, pack)
 
 
 @overload

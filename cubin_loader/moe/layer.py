@@ -31,7 +31,7 @@ _NONE = (None,) * WRITTEN
 
 
 class Layer(nn.Module):
-    """The experts' tensors and the routing's bias are its parameters, in the memory that they had.
+    """The experts' tensors and the routing's are its parameters, in the memory that they had.
 
     Drop the `Experts` that it was made from, and the layer alone holds that memory. With no
     `routing`, it takes only given ids.
@@ -64,9 +64,9 @@ class Layer(nn.Module):
             logits, topk_ids = None, logits
         if not options:
             given, weights = topk_ids is not None, self._parameters.values()
-            if given and self._has_bias:
-                _, *weights = weights  # type: ignore[assignment]
-            routed = (logits, topk_ids, topk_weights, None, None, None)
+            if given and self._routing_tensors:
+                weights = list(weights)[self._routing_tensors :]  # type: ignore[assignment]
+            routed = (logits, topk_ids, topk_weights, None, None, None, None)
             tensors = (*_NONE, hidden_states, None, None, *routed, *weights)
             if torch.compiler.is_compiling():
                 out = self._trace(self._specs[1 if given else 0], tensors)
@@ -120,6 +120,7 @@ class Layer(nn.Module):
         if routing:
             logits = weights.new_empty(1, sizes.total)
             calls.append(Call(x, experts, logits, routing, scale_input=self._scale_input))
+            calls[-1].token_ids = None if routing.table is None else ids[:, 0]
         kernels = {}
         for call in calls:
             call.batch_invariant = batch_invariant
@@ -152,7 +153,7 @@ class Layer(nn.Module):
         self._scale_input = bool(routing and routing.scale_input)
         spec = Spec(experts.flat.text, scale_input=self._scale_input)
         self._specs = spec._replace(routing=rule.text), spec  # for logits, and for given ids
-        self._has_bias, self._sizes = bool(rule.tensors), experts.sizes
+        self._routing_tensors, self._sizes = len(rule.tensors), experts.sizes
         self._plans: tuple[Any, ...] | None = None
         self._built: tuple[Any, ...] | None = None
 

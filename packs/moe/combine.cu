@@ -2,6 +2,7 @@
 #include "common/numbers.cuh"
 #include "common/ptx.cuh"
 #include "common/row_weight.cuh"
+#include "routing/identity.cuh"
 
 constexpr int THREADS = 128;
 constexpr int BATCH = 8;  // rows in flight per thread
@@ -78,10 +79,9 @@ template <class T> class Slots {
 };
 
 // Block (x, y) takes token x, and each of its threads eight channels at a time.
-template <class T>
-__global__ void __launch_bounds__(THREADS)
-    combine(void* workspace, T* out, const __grid_constant__ Combine shape) {
-  let_next_kernel_start();
+template <class T, class More>
+__device__ __forceinline__ void combine_token(void* workspace, T* out, const Combine& shape,
+                                              More add_more) {
   // The routing was complete before GEMM1 let GEMM2 start, so it can be read before the wait.
   const Slots<T> slots(workspace, shape);
   out += int64_t{blockIdx.x} * shape.hidden;
@@ -89,8 +89,39 @@ __global__ void __launch_bounds__(THREADS)
   constexpr int SPAN = THREADS * 8;
   for (int first = blockIdx.y * SPAN; first < shape.hidden; first += gridDim.y * SPAN) {
     const int channel = first + threadIdx.x * 8;
-    const Chunk sums = slots.sum(channel);
+    Chunk sums = slots.sum(channel);
+    add_more(sums, channel);
     if (channel < shape.hidden) *reinterpret_cast<uint4*>(out + channel) = pack_chunk<T>(sums);
     if (shape.discard) slots.discard(channel);
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(THREADS)
+    combine(void* workspace, T* out, const __grid_constant__ Combine shape) {
+  let_next_kernel_start();
+  combine_token(workspace, out, shape, [](Chunk&, int) {});
+}
+
+// Also adds the token itself, times the weights of its slots with identity experts. `out` may be
+// `tokens`, since a thread reads only what it is about to write.
+template <class T>
+__global__ void __launch_bounds__(THREADS)
+    combine_identity(void* workspace, T* out, const __grid_constant__ Combine shape,
+                     const T* tokens, int64_t token_stride) {
+  let_next_kernel_start();
+  const int lane = threadIdx.x % 32, slot = blockIdx.x * shape.top_k + lane;
+  const bool mine = lane < shape.top_k &&
+                    __ldcg(at_offset<int>(workspace, shape.slot_rows) + slot) == IDENTITY_ROW;
+  float weight = mine ? __ldcg(at_offset<float>(workspace, shape.slot_weights) + slot) : 0.0f;
+#pragma unroll
+  for (int step = 16; step; step /= 2) weight += __shfl_xor_sync(ALL_LANES, weight, step);
+  const bool any = __any_sync(ALL_LANES, mine);  // or a padding row's NaN would come through
+  const char* token = reinterpret_cast<const char*>(tokens) + blockIdx.x * token_stride;
+  combine_token(workspace, out, shape, [&](Chunk& sums, int channel) {
+    if (!any || channel >= shape.hidden) return;
+    const Chunk own = unpack_chunk<T>(__ldcg(reinterpret_cast<const uint4*>(token) + channel / 8));
+#pragma unroll
+    for (int c = 0; c < 8; ++c) sums.values[c] = fmaf(weight, own.values[c], sums.values[c]);
+  });
 }

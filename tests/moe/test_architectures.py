@@ -33,7 +33,10 @@ for value, keys in {
     SETTINGS |= dict.fromkeys(keys.split(), value)
 SPARSE = {"mlp_layer_types": ["sparse"]}
 OWN_SETTINGS = {
-    "deepseek_v2": {"topk_method": "greedy"},
+    "deepseek_v2": {"topk_method": "group_limited_greedy"},
+    "deepseek_v4": {"mlp_layer_types": ["moe"]},
+    "laguna": {"moe_router_logit_softcapping": 1.5},
+    "longcat_flash": {"zero_expert_num": 5},
     "granitemoehybrid": {"layer_types": ["attention"]},
     "hunyuan_v1_moe": {"head_dim": 32},
     "kimi_linear": {"layer_types": ["full_attention"], "num_expert_group": 4},
@@ -43,7 +46,7 @@ OWN_SETTINGS = {
 }
 # One type for each description. test_checkpoints.py has more of those that share one.
 UNLIKE = {repr(model): kind for kind, model in reversed(ARCHITECTURES.items())}
-TYPES = sorted({*UNLIKE.values(), "qwen3_vl_moe"} - {"deepseek_v4", "longcat_flash", "gemma4"})
+TYPES = sorted({*UNLIKE.values(), "qwen3_vl_moe"})
 IN_MEMORY = [(kind, False) for kind in ("laguna", "minimax_m2", "nemotron_h", "step3p5")]
 
 
@@ -75,10 +78,14 @@ def saved(kind, folder, original=True, **changes):
     for tensor in layer.state_dict().values():
         if tensor.is_floating_point():
             tensor.copy_((torch.randn_like(tensor) * 0.2).bfloat16())
+        else:
+            tensor.random_(12)
     model.save_pretrained(folder, save_original_format=original)
 
-    def compute(x):
-        out = block(x[None])
+    def compute(x, *token_ids):
+        if kind == "gemma4":  # its router and its experts lie in the layer itself
+            return block.experts(x, *block.router(x)[:0:-1])
+        out = block(x[None], *token_ids)
         out = (out[0] if isinstance(out, tuple) else out).view(x.shape)
         return out + layer.shared_mlp(x) if hasattr(layer, "shared_mlp") else out
 
@@ -90,6 +97,15 @@ def test_what_transformers_saves(tmp_path, kind, original):
     expected = saved(kind, tmp_path, original)(x := torch.randn(40, 64))
     ranks = {"ep_size": 2, "tp_size": 3} if original else {}
     assert row_error(output(tmp_path, x, shared=True, **ranks), expected) < 1e-5
+
+
+def test_experts_from_a_table(tmp_path):
+    x, words = torch.randn(20, 64), torch.randint(8, (20,))
+    expected = saved("deepseek_v4", tmp_path, mlp_layer_types=["hash_moe"])(x, words)
+    assert row_error(output(tmp_path, x, shared=True, token_ids=words), expected) < 1e-5
+    edit_tensors(tmp_path, lambda all_: [t.fill_(12) for n, t in all_.items() if "tid2eid" in n])
+    with pytest.raises(CheckpointError, match="tid2eid has an entry that is none of the 12"):
+        load(tmp_path)
 
 
 def test_an_unknown_type_can_be_described(tmp_path):

@@ -64,10 +64,12 @@ def test_every_option_of_a_call_changes_the_launch(launches, portable_pack, func
     if function is moe.fused_moe:
         arguments = (x, logits, experts, TOP2)
         changes["ids_out"] = torch.empty(4, 2, dtype=torch.int32)
+        changes["token_ids"] = None  # which only a table reads; see test_rarer_rules.py
     else:
         arguments = (x, *moe.reference_route(logits, TOP2), experts)
         arguments, changes["scale_input"] = (x, arguments[1].contiguous(), *arguments[2:]), True
     assert changes.keys() == options_of(function) | functions.Options.__annotations__.keys()
+    changes.pop("token_ids", None)
     usual = {"pack": open_pack("moe", allow_quirks=["unordered-sum"])}
     before = launches(function, *arguments, **usual)
     assert launches(function, *arguments, **usual) == before
@@ -95,7 +97,13 @@ def test_every_field_changes_the_launch(launches):
         groups=2,
         top_groups=3,
         scale_input=True,
+        group_score="maximum",
+        epsilon=1e-6,
+        logit_cap=5.0,
+        expert_scale=torch.ones(16),
+        table=None,  # it takes no bias; see test_rarer_rules.py
     )
+    del routings["table"]
     activations = variations(
         experts.activation, function="gelu", gated=True, alpha=2.0, beta=1.0, limit=7.0
     )
@@ -114,6 +122,7 @@ def test_every_field_changes_the_launch(launches):
         intermediate_size=32,
         expert_map=torch.arange(16, dtype=torch.int32),
         shared_experts=1,
+        identity_experts=2,
     )
     del weights["dtype"]
     weights |= {n: dataclasses.replace(experts, activation=a) for n, a in activations.items()}

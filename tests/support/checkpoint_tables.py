@@ -17,7 +17,7 @@ def architectures():
     kinds = defaultdict(list)
     for name, model in ARCHITECTURES.items():
         routing = [
-            model.score,
+            model.score.replace("_", "-"),
             model.selection_bias and "bias",
             model.groups and f"groups by {model.groups.replace('_', ' ')}",
             model.normalize and ("normalized" if model.normalize is True else "maybe normalized"),
@@ -26,6 +26,8 @@ def architectures():
         others = [
             model.scale_input is True and "weights on the input",
             said(model.logit_cap, "soft cap"),
+            model.table and "ids from a table in some layers",
+            model.identity_experts and "identity experts",
             model.router_norm and "normed router",
             model.expert_scale and "a scale for each expert",
             model.activation == "swigluoai" and "gpt-oss's SwiGLU",

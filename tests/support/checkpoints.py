@@ -16,7 +16,7 @@ def load(folder, layer=0, **options):
     return moe.load_experts(folder, layer, device="cpu", **options)
 
 
-def output(folder, x, layer=0, ep_size=1, tp_size=1, shared=False, **options):
+def output(folder, x, layer=0, ep_size=1, tp_size=1, shared=False, token_ids=None, **options):
     """The sum over all ranks."""
     total, latent = 0, None
     for rank in range(ep_size * tp_size):
@@ -24,7 +24,9 @@ def output(folder, x, layer=0, ep_size=1, tp_size=1, shared=False, **options):
         loaded = load(folder, layer, ep_size=ep_size, tp_size=tp_size, **ranks, **options)
         latent = loaded.latent
         inner = x @ latent.down.weight.float().T if latent else x
-        routed = moe.reference(inner, loaded.logits(x), loaded.experts, loaded.routing)
+        routed = moe.reference(
+            inner, loaded.logits(x), loaded.experts, loaded.routing, token_ids=token_ids
+        )
         total += routed @ latent.up.weight.float().T if latent else routed
         if shared and loaded.shared and rank < tp_size:
             total += moe.reference_experts(x, *loaded.shared.route(x), loaded.shared.experts)

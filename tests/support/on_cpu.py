@@ -6,7 +6,7 @@ import torch
 
 from cubin_loader import moe
 from cubin_loader.moe import dispatch
-from cubin_loader.moe.testing.reference import local_slots
+from cubin_loader.moe.testing.reference import identity_weights, local_slots
 
 
 def install(monkeypatch):
@@ -14,15 +14,17 @@ def install(monkeypatch):
     monkeypatch.setattr(dispatch, "execute_route", _route)
 
 
-def _route(logits, routing, pack, *outputs):
-    for output, value in zip(outputs, moe.reference_route(logits, routing), strict=True):
+def _route(logits, routing, token_ids, pack, *outputs):
+    values = moe.reference_route(logits, routing, token_ids=token_ids)
+    for output, value in zip(outputs, values, strict=True):
         output.copy_(value)
 
 
 def _execute(call):
     call, x, scaled = call.with_outputs(), call.hidden_states, call.scale_input
-    given = (call.topk_ids, call.topk_weights)
-    ids, weights = moe.reference_route(call.logits, call.routing) if call.routing else given
+    ids, weights = call.topk_ids, call.topk_weights
+    if call.routing:
+        ids, weights = moe.reference_route(call.logits, call.routing, token_ids=call.token_ids)
     real = torch.arange(len(ids)) < (len(ids) if call.token_count is None else call.token_count)
     real = real if call.padding is None else real & ~call.padding
     ids, total = torch.where(real[:, None], ids.long(), -1), call.experts.sizes.total
@@ -30,15 +32,16 @@ def _execute(call):
         call.ids_out.copy_(ids)
     if call.counts_out is not None:
         call.counts_out += ids[(ids >= 0) & (ids < total)].bincount(minlength=total)
+    kept = identity_weights(ids, weights, call.experts)
     ids, weights = local_slots(ids, weights, call.experts, call.shared_gate)
     ids[~real] = -1
     here = {"expert_offset": 0, "total_experts": None, "expert_map": None, "shared_experts": 0}
+    here["identity_experts"] = 0
     if not call.finalize:
         call.weights_out.copy_(torch.ones_like(weights) if scaled else weights)
         call.positions_out.copy_(torch.arange(ids.numel()).view(ids.shape))
         x, ids = x.repeat_interleave(ids.shape[1], 0), ids.reshape(-1, 1)
         weights = weights.reshape(-1, 1) if scaled else torch.ones(ids.shape)
-    call.out.copy_(
-        moe.reference_experts(x, ids, weights, replace(call.experts, **here), scale_input=scaled)
-    )
+    out = moe.reference_experts(x, ids, weights, replace(call.experts, **here), scale_input=scaled)
+    call.out.copy_(out + kept * x[:, : out.shape[1]] if call.experts.identity_experts else out)
     return call.result()

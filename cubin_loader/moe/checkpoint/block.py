@@ -1,12 +1,14 @@
 """Reads one layer's MoE block: the router, the experts, and what surrounds them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from cubin_loader.moe import arguments
+from cubin_loader.moe.checkpoint import scales
 from cubin_loader.moe.checkpoint.architectures.rules import activation_of, routing_of
 from cubin_loader.moe.checkpoint.experts import StoredExperts, Target
 from cubin_loader.moe.checkpoint.files import CheckpointError, no_kernel
@@ -19,6 +21,7 @@ from cubin_loader.moe.checkpoint.loaded import (
     Surroundings,
 )
 from cubin_loader.moe.checkpoint.matrices import Matrix, Reader
+from cubin_loader.moe.routing.rule import Routing
 
 T = TypeVar("T")
 
@@ -37,40 +40,66 @@ class Block:
         self._config = config = checkpoint.config.of_layer(layer)
         self._model, self._tensors = config.architecture, checkpoint.tensors
         self._prefix, name = checkpoint.block(layer)
-        self._count, self._hidden = config.size("experts"), config.size("hidden")
+        count, self._hidden = config.size("experts"), config.size("hidden")
+        self._identities = config.get(self._model.identity_experts, int)
+        self._choices = count + self._identities
         width = config.size("latent") if config.has("latent") else self._hidden
         self.routed = StoredExperts(
-            checkpoint, f"{self._prefix}.{name}", self._count, width, activation_of(config)
+            checkpoint, f"{self._prefix}.{name}", count, width, activation_of(config)
         )
 
     def read(self) -> LoadedLayer:
-        config, model, count = self._config, self._model, self._count
-        biased = bool(model.selection_bias) and config.get(model.selection_bias_if, bool)
-        selection = self._find(model.selection_bias) if biased else None
-        try:
-            routing = routing_of(config, self._floats(selection, count) if selection else None)
-            routing.check_logits(torch.empty(0, count, device=self._target.device))
-        except ValueError as error:
-            raise CheckpointError(
-                f"the kernels cannot route as config.json says: {error}"
-            ) from None
+        config, model, rank = self._config, self._model, self._target.rank
+        routing = self._routing()
         router = self._find([f"{name}.weight" for name in model.router])
         bias = router.removesuffix("weight") + "bias"
-        has_bias = model.biased or (bias in self._tensors.names and bias != selection)
-        size = config.size("intermediate")
-        if model.expert_scale:
-            raise no_kernel("the router has a scale for each expert", "that")
-        experts = self.routed.read(size, self._target)
-        weight, epsilon = self._floats(router, count, self._hidden), None
+        ranks = bias.removeprefix(f"{self._prefix}.") in model.selection_bias
+        has_bias = model.biased or (bias in self._tensors.names and not ranks)
+        experts = self.routed.read(config.size("intermediate"), self._target)
+        if self._identities:  # one rank has them, so that the ranks' sum has them once
+            own = 0 if rank.ep_rank or rank.tp_rank else self._identities
+            experts = replace(experts, total_experts=self._choices, identity_experts=own)
+        weight, epsilon = self._floats(router, self._choices, self._hidden), None
         if model.router_norm:
             gain = self._floats(self._find([model.router_norm]), self._hidden)
             weight = weight.float() * gain.float() * self._hidden**-0.5
             epsilon = config.get("rms_norm_eps", float)
         loaded = LoadedLayer(
-            experts, routing, weight, self._floats(bias, count) if has_bias else None
+            experts, routing, weight, self._floats(bias, self._choices) if has_bias else None
         )
-        cap = config.get(model.logit_cap, float)
-        return loaded.within(Surroundings(_tried(self._shared), _tried(self._latent), epsilon, cap))
+        return loaded.within(Surroundings(_tried(self._shared), _tried(self._latent), epsilon))
+
+    def _routing(self) -> Routing:
+        config, model, tensors = self._config, self._model, {}
+        if model.table and (name := self._find([model.table])) in self._tensors.names:
+            tensors["table"] = self._table(name)
+        elif config.get(model.selection_bias_if, bool) and model.selection_bias:
+            tensors["bias"] = self._floats(self._find(model.selection_bias), self._choices)
+        if model.expert_scale:
+            scale = self._floats(name := self._find([model.expert_scale]), self._choices)
+            if not scale.is_meta:
+                scales.check_values(name, scale, signed=True)
+            tensors["expert_scale"] = scale
+        try:
+            routing = routing_of(config, **tensors)
+            routing.check_logits(torch.empty(0, self._choices, device=self._target.device))
+        except ValueError as error:
+            raise CheckpointError(
+                f"the kernels cannot route as config.json says: {error}"
+            ) from None
+        return routing
+
+    def _table(self, name: str) -> Tensor:
+        shape = [*self._tensors.shape(name)[:1], self._config.size("top_k")]
+        self._tensors.check_shape(name, shape)
+        if (device := self._target.device).type == "meta":
+            return torch.empty(shape, dtype=torch.int32, device=device)
+        table = self._tensors.read(name)
+        if table.is_floating_point() or ((table < 0) | (table >= self._choices)).any():
+            raise CheckpointError(
+                f"{name} has an entry that is none of the {self._choices} experts"
+            )
+        return table.to(device, torch.int32, copy=True)
 
     def _shared(self) -> SharedExpert | None:
         modules = [f"{self._prefix}.{name}" for name in self._model.shared]

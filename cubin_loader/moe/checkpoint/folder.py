@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cubin_loader.moe.checkpoint.architectures.base import Architecture, Config
 from cubin_loader.moe.checkpoint.architectures.table import architecture_of
-from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors, no_kernel, read_json
+from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors, read_json
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
 from cubin_loader.moe.checkpoint.schemes.table import Quantization
 
@@ -28,8 +28,6 @@ class Checkpoint:
         outer = read_json(folder / "config.json")
         text = next((outer[k] for k in _TEXT_MODELS if isinstance(outer.get(k), dict)), outer)
         self.model_type, model = architecture_of(architecture, text, outer)
-        if model.needs:
-            raise no_kernel(f"model_type is {self.model_type!r}", model.needs)
         self.config = config = Config(text, model)
         settings = text.get("quantization_config") or outer.get("quantization_config")
         if not settings and (file := folder / "hf_quant_config.json").exists():

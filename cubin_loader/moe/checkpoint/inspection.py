@@ -103,4 +103,7 @@ def _kernels(loaded: LoadedLayer, tokens: int, gpu: Gpu) -> list[str]:
     x = torch.empty(tokens, sizes.hidden, dtype=sizes.dtype, device="meta")
     logits = torch.empty(tokens, sizes.total, device="meta")
     call = Call(x, loaded.experts, logits=logits, routing=loaded.routing)
+    call.token_ids = (
+        None if loaded.routing.table is None else x.new_empty(tokens, dtype=torch.int64)
+    )
     return [kernel.name for kernel in plan_for(call, gpu).kernels]

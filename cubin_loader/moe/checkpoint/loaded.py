@@ -48,7 +48,6 @@ class Surroundings(NamedTuple):
     shared: SharedExpert | CheckpointError | None = None
     latent: Latent | CheckpointError | None = None
     router_epsilon: float | None = None  # of an RMS norm before the router
-    logit_cap: float = 0.0
 
 
 class _Fields(NamedTuple):
@@ -85,13 +84,12 @@ class LoadedLayer(_Fields):
         return latent
 
     def logits(self, x: Tensor) -> Tensor:
-        """The router's, in fp32, with any norm before it and any cap after it."""
+        """The router's, in fp32, with any norm before it."""
         x, bias = x.float(), self.router_bias
         if (epsilon := self._surroundings.router_epsilon) is not None:
             x = functional.rms_norm(x, x.shape[-1:], eps=epsilon)
         logits = functional.linear(x, self.router_weight.float())
-        logits = logits if bias is None else logits + bias
-        return (logits / cap).tanh() * cap if (cap := self._surroundings.logit_cap) else logits
+        return logits if bias is None else logits + bias
 
     def as_layer(self) -> Layer:
         """A module of the routed experts, in the same memory."""

@@ -82,8 +82,10 @@ class Pipeline:
         }
 
     def first_kernel(self, chooser: Chooser) -> Kernel:
-        rule = self.request.rule
-        return router(chooser, rule) if rule else chooser.kernel(chooser.choose("assign"))
+        rule, extended = self.request.rule, bool(self.request.extras)
+        if rule:
+            return router(chooser, rule, extended)
+        return chooser.kernel(chooser.choose("assign_identity" if extended else "assign"))
 
     def start(
         self,
@@ -94,7 +96,13 @@ class Pipeline:
     ) -> Any:
         """Routes, or takes the given ids."""
         call, rule = self.request.call, self.request.rule
-        rest = (sort, self.request.placement(), self.request.placing, *conversion)
+        rest: tuple[object, ...] = (
+            sort,
+            self.request.placement(),
+            self.request.placing,
+            *conversion,
+        )
+        rest += self.request.extras
         if call.routing is not None:
             inputs = (OWN.logits, call.routing.bias, OWN.ids_out, None, SCRATCH, rule)
             return self.bind(kernel, *inputs, *rest, grid=grid)

@@ -14,6 +14,7 @@ from cubin_loader.moe.routing.launch import check_slots
 from kernel_manifest import KernelEntry
 
 PIPELINES: tuple[type[Pipeline], ...] = (Grouped, Direct)  # the first serves every call
+_ROUTERS = ("route", "route_extended")  # which every pipeline has
 
 
 def pipeline_of(entry: KernelEntry) -> type[Pipeline]:
@@ -73,7 +74,7 @@ class Planner:
 
     def _pipeline(self, chooser: Chooser, index: int, preferred: Sequence[str]) -> type[Pipeline]:
         serving = [pipeline for pipeline in PIPELINES if pipeline.serves(self.request)]
-        if forced := {pipeline_of(entry) for entry in chooser.forced if entry.op != "route"}:
+        if forced := {pipeline_of(entry) for entry in chooser.forced if entry.op not in _ROUTERS}:
             return next((p for p in serving if {p} == forced), PIPELINES[0])
         able = {p: gemms for p in serving if all(gemms := self.fitting(chooser, p))}
         for pipeline, gemms in able.items():

@@ -24,7 +24,7 @@ class Direct(Pipeline):
     @staticmethod
     def serves(request: Request) -> bool:
         call = request.call
-        summed = call.finalize and not call.fuse_finalize
+        summed = call.finalize and not (call.fuse_finalize or call.experts.identity_experts)
         return request.source.encoding == request.dtype and summed and not call.batch_invariant
 
     @staticmethod

@@ -106,7 +106,9 @@ class Grouped(Pipeline):
             return [steps, [second]]
         if not call.finalize:
             return [[*steps, second]]
-        combine = chooser.kernel(chooser.choose("combine", dtype=request.dtype))
+        own = (OWN.x, request.source.row_bytes) if call.experts.identity_experts else ()
+        op = "combine_identity" if own else "combine"
+        combine = chooser.kernel(chooser.choose(op, dtype=request.dtype))
         self._most_combiners = ceil_div(request.sizes.hidden, _channels_of(combine))
         shape = {
             "top_k": request.token_slots,
@@ -117,7 +119,7 @@ class Grouped(Pipeline):
             "slot_weights": workspace.slot_weights,
             "discard": n.stays_in_l2,
         }
-        last = self.bind(combine, SCRATCH, OUT, shape, grid=(n.tokens, n.combiners))
+        last = self.bind(combine, SCRATCH, OUT, shape, *own, grid=(n.tokens, n.combiners))
         return [[*steps, second, last]]
 
     def _tiles_of(self, kernel: Kernel) -> _Tiles:

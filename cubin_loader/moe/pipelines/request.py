@@ -11,7 +11,7 @@ from cubin_loader.moe.call import PLACING, Call, Own
 from cubin_loader.moe.formats.layouts import Projection, projection
 from cubin_loader.moe.formats.states import source_of
 from cubin_loader.moe.pipelines.workspace import Workspace, has_fp8_rows
-from cubin_loader.moe.routing.launch import rule_of
+from cubin_loader.moe.routing.launch import extras_of, rule_of
 
 GEMMS = ("gemm1", "gemm2")
 
@@ -39,9 +39,12 @@ class Request:
         self.dtype = TYPE_NAMES[self.sizes.dtype]
         self.gemm1, self.gemm2 = (projection(call.experts, name) for name in ("gate_up", "down"))
         self.source = source_of(call.hidden_states)
-        self.rule = None
+        self.rule, identities = None, call.experts.identity_experts
+        # The further arguments of the first kernel, if it is not the usual one.
+        self.extras: tuple[object, ...] = (identities,) if identities else ()
         if call.routing is not None and call.logits is not None:
             self.rule = rule_of(call.routing, call.logits, call.ids_out)
+            self.extras = extras_of(call.routing, call.token_ids, identities)
         _, local, total, _, _, shared = self.sizes
         chosen = min(1.0, self.top_k / total)
         self.share = chosen + (1 - chosen) * shared / local  # of the tokens that reach an expert
@@ -67,7 +70,7 @@ class Request:
         return {
             "expert_offset": experts.expert_offset,
             "shared": self.sizes.shared,
-            "plain": not (self.places or self.merges),
+            "plain": not (self.places or self.merges or experts.identity_experts),
             "merge": bool(self.merges),
             "experts": self.sizes.total,
             "replicas": 1 if places is None else places.numel() // len(places),

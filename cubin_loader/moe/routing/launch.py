@@ -1,6 +1,7 @@
 """The routing kernel's arguments, within a layer or alone."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -50,14 +51,35 @@ def rule_of(routing: Routing, logits: Tensor, ids_out: Tensor | None) -> dict[st
     }
 
 
-def router(chooser: Chooser, rule: dict[str, Any]) -> Kernel:
+def extras_of(
+    routing: Routing, token_ids: Tensor | None, identities: int = 0
+) -> tuple[dict[str, Any], ...]:
+    """The further arguments of `route_extended`, or none for `route`."""
+    if not (routing.is_extended or identities):
+        return ()
+    cap, scales, table = routing.logit_cap, routing.expert_scale, routing.table
+    numbers = {
+        "epsilon": routing.epsilon,
+        "cap": cap,
+        "inverse_cap": cap and 1 / cap,
+        "group_maximum": routing.group_score == "maximum",
+        "scale_type": "f32" if scales is None else TYPE_NAMES[scales.dtype],
+        "vocabulary": 0 if table is None else len(table),
+        "table_bytes": 0 if table is None else table.itemsize,
+        "token_bytes": 0 if token_ids is None else token_ids.itemsize,
+        "identities": identities,
+    }
+    return numbers, {"expert_scale": scales, "table": table, "token_ids": token_ids}
+
+
+def router(chooser: Chooser, rule: dict[str, Any], extended: bool) -> Kernel:
     in_group = rule["experts"] // rule["groups"]
 
     def spare(entry: KernelEntry) -> float:
         room = int(entry.attributes["experts_per_lane"]) - ceil_div(in_group, rule["group_lanes"])
         return room if room >= 0 else math.inf
 
-    entry = chooser.choose("route", spare)
+    entry = chooser.choose("route_extended" if extended else "route", spare)
     if spare(entry) == math.inf:
         most = entry.attributes["experts_per_lane"] * rule["group_lanes"]
         raise ValueError(
@@ -75,19 +97,29 @@ class Router:
         self._kernels: dict[object, Kernel] = {}
 
     def run(
-        self, pack: Pack, logits: Tensor, routing: Routing, ids: Tensor, weights: Tensor
+        self,
+        pack: Pack,
+        logits: Tensor,
+        routing: Routing,
+        token_ids: Tensor | None,
+        ids: Tensor,
+        weights: Tensor,
     ) -> None:
         device, (tokens, experts) = arguments.device_index("logits", logits), logits.shape
         if not tokens:
             return
         check_slots(tokens, top_k := routing.top_k)
         rule, (each, chunks) = rule_of(routing, logits, ids), chunks_of(tokens)
-        key = (device, top_k, experts, routing.groups, *[b.holds(tokens) for b in self._bounds])
+        if routing.expert_scale is not None:
+            routing = replace(routing, expert_scale=arguments.dense(routing.expert_scale))
+        extras = extras_of(routing, arguments.dense(token_ids))
+        held = [bounds.holds(tokens) for bounds in self._bounds]
+        key = (device, top_k, experts, routing.groups, bool(extras), *held)
         if key not in self._kernels:
             chooser = Chooser(pack, device, tokens=tokens, top_k=top_k, experts=experts)
-            self._kernels[key] = router(chooser, rule)
+            self._kernels[key] = router(chooser, rule, bool(extras))
         sort = {"tokens": tokens, "top_k": top_k, "chunk_tokens": each, "chunks": chunks, ...: 0}
         inputs = (arguments.dense(logits), arguments.dense(routing.bias))
         self._kernels[key].launch_untraced(
-            *inputs, ids, weights, None, rule, sort, _PLAIN, NOTHING, NOTHING, NOTHING, grid=chunks
+            *inputs, ids, weights, None, rule, sort, _PLAIN, *[NOTHING] * 3, *extras, grid=chunks
         )

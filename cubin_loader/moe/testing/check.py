@@ -20,6 +20,7 @@ from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.reference import reference_experts, reference_route
 from cubin_loader.moe.testing.samples import (
     as_foreign,
+    extended_routings,
     random_experts,
     random_states,
     transposed,
@@ -30,6 +31,8 @@ from kernel_manifest import KernelEntry
 TOLERANCE = 0.01
 FP8_TOLERANCE = 0.015  # against a reference that rounds the activations in the same way
 
+_EXTENDED = ("route_extended", "assign_identity")
+_FIRST_OPS = ("route", "assign", *_EXTENDED)
 _DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
@@ -50,8 +53,8 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 def check(pack: Pack, kernel: KernelEntry) -> None:
     """Raises unless the layer is right, and repeats bit for bit, with this kernel forced."""
     torch.manual_seed(0)
-    if kernel.op in ("route", "assign"):
-        check_placement(kernel.op == "assign", pack=pack, force=(kernel.name,))
+    if kernel.op in _FIRST_OPS:
+        check_placement(kernel.op, pack=pack, force=(kernel.name,))
     attributes, force = kernel.attributes, [kernel.name]
     fused, fp8 = bool(attributes.get("fused_finalize")), bool(attributes.get("fp8_tokens"))
     if attributes.get("weights") == "fp8" and not fp8:  # so that neither GEMM takes FP8 activations
@@ -65,7 +68,8 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
         )
         logits = torch.randn(tokens, experts.sizes.total, device="cuda")
         logits[:, experts.expert_offset] += 1  # uneven, so that tiles have many widths
-        ids, weights = reference_route(logits, routing)
+        words = None if routing.table is None else torch.arange(tokens, device="cuda") - 1
+        ids, weights = reference_route(logits, routing, token_ids=words)
         size, scaled = workspace_bytes(tokens, routing.top_k, experts), routing.scale_input
         results = []
         for poison in (0xFF, 0x7F):
@@ -76,12 +80,12 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
                 "out": torch.full_like(out, torch.nan),
                 "workspace": torch.full((size,), poison, dtype=torch.uint8, device="cuda"),
             }
-            if kernel.op == "assign" or (is_direct(kernel) and kernel.op == "gemm2"):
+            if kernel.op.startswith("assign") or (is_direct(kernel) and kernel.op == "gemm2"):
                 results.append(
                     fused_experts(x, ids, weights, experts, scale_input=scaled, **options)
                 )
             else:
-                results.append(fused_moe(x, logits, experts, routing, **options))
+                results.append(fused_moe(x, logits, experts, routing, token_ids=words, **options))
         expected = reference_experts(
             x,
             ids,
@@ -97,19 +101,21 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
             raise AssertionError(f"{label}: two runs gave different bits")
 
 
-def check_placement(given_ids: bool, **options: Any) -> None:
-    """Padding, replicas, shared experts and counts together, on a rank with few experts."""
+def check_placement(op: str, **options: Any) -> None:
+    """Padding, replicas, counts, and shared and identity experts, on a rank with few experts."""
     places = torch.randint(-1, 3, (12, 2), dtype=torch.int32, device="cuda")
-    experts = random_experts(5, 256, 128, bias=True, expert_map=places, shared_experts=2)
+    held: dict[str, Any] = {"expert_map": places, "identity_experts": 4 * (op in _EXTENDED)}
+    experts = random_experts(5, 256, 128, bias=True, shared_experts=2, **held)
+    routing = Routing.renormalize(4)
     for tokens in (3, 16, 2500):
         x = torch.randn(tokens, 256, dtype=torch.bfloat16, device="cuda")
         logits, gate = torch.randn(tokens, 12, device="cuda"), torch.randn_like(x[:, 0])
-        ids, weights = reference_route(logits, routing := Routing.renormalize(4))
+        ids, weights = reference_route(logits, routing)
         expected = reference_experts(x, ids, weights, experts, shared_gate=gate)
         padding, counts = torch.arange(tokens, device="cuda") % 7 == 1, places.new_ones(12)
         options |= {"padding": padding, "token_count": places.new_tensor(tokens - 1)}
         options |= {"shared_gate": gate, "counts_out": counts}
-        if given_ids:
+        if op.startswith("assign"):
             out = fused_experts(x, ids, weights, experts, **options)
         else:
             out = fused_moe(x, logits, experts, routing, **options)
@@ -135,9 +141,23 @@ def is_direct(kernel: KernelEntry) -> bool:
 
 
 def _cases(kernel: KernelEntry) -> Iterator[Case]:
-    if kernel.op in ("route", "assign"):
-        for states in ("fp8", "mxfp8", "nvfp4"):
-            yield Case(states, 131, random_experts(8, 416, 64), Routing.renormalize(2), states)
+    if kernel.op in _FIRST_OPS:
+        top2 = Routing(2, "softmax", normalize=True, logit_cap=3.0 * (kernel.op in _EXTENDED))
+        for states in ("fp8", "mxfp8", "nvfp4") if kernel.op != "assign_identity" else ():
+            yield Case(states, 131, random_experts(8, 416, 64), top2, states)
+    if kernel.op == "route_extended":
+        most = int(kernel.attributes["experts_per_lane"]) * 32
+        experts = random_experts(most, 128, 64)
+        for label, routing in extended_routings(most, 6).items():
+            yield from (Case(label, tokens, experts, routing) for tokens in (2, 77))
+        return
+    if kernel.op.endswith("_identity"):
+        dtype = _DTYPES[str(kernel.attributes.get("dtype", "bf16"))]
+        for routing in (Routing.softmax(12, scale=6.0), Routing.llama4()):
+            for tokens, hidden, scheme in ((1, 2880, None), (500, 1040, "nvfp4")):
+                experts = random_experts(12, hidden, 64, dtype, scheme=scheme, identity_experts=9)
+                yield Case("identity experts", tokens, experts, routing)
+        return
     if kernel.op == "route":
         most = int(kernel.attributes["experts_per_lane"]) * 32
         bias = torch.randn(most, device="cuda") / 10

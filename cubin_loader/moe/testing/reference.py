@@ -14,10 +14,15 @@ from cubin_loader.moe.formats.conversion import converted, real_terms
 from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.weights import Quantized
-from cubin_loader.moe.routing.rule import Routing
+from cubin_loader.moe.routing.rule import Routing, Score
 
-_EPSILON = 1e-20
 _HOPPER = (9, 0)
+_SCORES: dict[Score, Callable[[Tensor], Tensor]] = {
+    "logit": lambda z: z,
+    "softmax": lambda z: _softmax(z),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
+}
 _FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
@@ -32,6 +37,7 @@ def reference(
     experts: Experts,
     routing: Routing,
     *,
+    token_ids: Tensor | None = None,
     shared_gate: Tensor | None = None,
     fp8_activations: bool = False,
     fp32_sums: bool = False,
@@ -42,8 +48,8 @@ def reference(
     it then also takes GEMM1's sums from the tensor cores, which decide how the next input rounds.
     The kernels for a few tokens sum in fp32; compare those with `fp32_sums`.
     """
-    Call(hidden_states, experts, logits=logits, routing=routing).check_inputs(any_float=True)
-    ids, weights = reference_route(logits, routing)
+    Call(hidden_states, experts, logits, routing, token_ids=token_ids).check_inputs(any_float=True)
+    ids, weights = reference_route(logits, routing, token_ids=token_ids)
     return reference_experts(
         hidden_states,
         ids,
@@ -56,30 +62,52 @@ def reference(
     )
 
 
-def reference_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """What `route` computes: int32 ids, best first, and fp32 weights."""
+def reference_route(
+    logits: Tensor, routing: Routing, *, token_ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """What `route` computes: int32 ids, best first or as in the table, and fp32 weights."""
     routing.check_logits(logits)
+    routing.check_token_ids(token_ids, logits)
     logits = logits.float()
-    scores = logits
-    if routing.score != "logit":
-        scores = _softmax(logits) if routing.score == "softmax" else logits.sigmoid()
+    if cap := routing.logit_cap:
+        logits = (logits / cap).tanh() * cap
+    scores = _SCORES[routing.score](logits)
+    if routing.table is None or token_ids is None:
+        ids = _ranked(logits, scores, routing)[:, : routing.top_k]
+    else:
+        ids = _listed(routing.table, token_ids, logits.shape[1])
+    places, lost = ids.clamp(min=0), ids < 0
+    if routing.normalize and routing.score == "softmax":
+        weights = _softmax(logits.gather(1, places).masked_fill(lost, -torch.inf))
+    else:
+        weights = scores.gather(1, places).masked_fill(lost, 0)
+        if routing.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + routing.epsilon)
+    weights = weights * routing.scale
+    if routing.expert_scale is not None:
+        weights = weights * routing.expert_scale[places]
+    return ids.int(), weights.masked_fill(lost, 0)
+
+
+def _ranked(logits: Tensor, scores: Tensor, routing: Routing) -> Tensor:
     keys = scores if routing.ranks_by_score else logits
     if routing.bias is not None:
         keys = keys + routing.bias.float()
     ranked = _best_first(keys)
-    if routing.groups > 1:
-        grouped = torch.unflatten(_without_nan(keys), 1, (routing.groups, -1))
-        kept = _best_first(grouped.topk(2).values.sum(2))[:, : routing.top_groups]
-        dropped = (ranked[..., None] // grouped.shape[2] != kept[:, None]).all(2)
-        ranked = ranked.gather(1, dropped.int().argsort(stable=True))
-    ids = ranked[:, : routing.top_k]
-    if routing.normalize and routing.score == "softmax":
-        weights = _softmax(logits.gather(1, ids))
-    else:
-        weights = scores.gather(1, ids)
-        if routing.normalize:
-            weights = weights / (weights.sum(1, keepdim=True) + _EPSILON)
-    return ids.int(), weights * routing.scale
+    if routing.groups == 1:
+        return ranked
+    grouped = torch.unflatten(_without_nan(keys), 1, (routing.groups, -1))
+    worth = grouped.topk(1 if routing.group_score == "maximum" else 2).values.sum(2)
+    kept = _best_first(worth)[:, : routing.top_groups]
+    dropped = (ranked[..., None] // grouped.shape[2] != kept[:, None]).all(2)
+    return ranked.gather(1, dropped.int().argsort(stable=True))
+
+
+def _listed(table: Tensor, token_ids: Tensor, experts: int) -> Tensor:
+    """-1 where the token or the expert is out of range."""
+    rows = token_ids.clamp(0, len(table) - 1)
+    ids = table[rows].long()
+    return torch.where((rows == token_ids)[:, None] & (ids >= 0) & (ids < experts), ids, -1)
 
 
 def reference_experts(
@@ -97,6 +125,7 @@ def reference_experts(
     call = Call(hidden_states, experts, topk_ids=topk_ids, topk_weights=topk_weights)
     call.scale_input, call.shared_gate = scale_input, shared_gate
     call.check_inputs(any_float=True)
+    kept = identity_weights(topk_ids, topk_weights, experts)
     local_ids, topk_weights = local_slots(topk_ids, topk_weights, experts, shared_gate)
     hidden, intermediate = experts.sizes.hidden, experts.sizes.intermediate
     experts = converted(experts) if fp8_activations else experts
@@ -113,7 +142,7 @@ def reference_experts(
             fp8_states = _to_fp8(x, experts.gate_up, slice(None))
         x = fp8_states.dequantize()[:, :hidden]
     on_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device) == _HOPPER
-    out = x.new_zeros(x.shape)
+    out = torch.where(kept == 0, 0, given[:, :hidden].float() * kept)
     for expert in range(experts.sizes.local):
         token, slot = torch.where(local_ids == expert)
         if not len(token):
@@ -139,6 +168,14 @@ def reference_experts(
     return out
 
 
+def identity_weights(ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """[tokens, 1]: how much of each token this rank's identity experts give back."""
+    back = experts.sizes.total - ids.long()
+    return torch.where((back > 0) & (back <= experts.identity_experts), weights.float(), 0).sum(
+        1, True
+    )
+
+
 def local_slots(
     ids: Tensor, weights: Tensor, experts: Experts, shared_gate: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -149,7 +186,8 @@ def local_slots(
         table = experts.expert_map.view(total, -1)
         column = torch.arange(len(ids), device=ids.device)[:, None] % table.shape[1]
         places = torch.where((ids >= 0) & (ids < total), table[ids.clamp(0, total - 1), column], -1)
-    places = torch.where((places >= 0) & (places < local - shared), places, -1)
+    weighty = ids < total - experts.identity_experts
+    places = torch.where(weighty & (places >= 0) & (places < local - shared), places, -1)
     last = torch.arange(local - shared, local, device=ids.device).expand(len(ids), shared)
     gate = weights.new_ones(()) if shared_gate is None else shared_gate.float().sigmoid()
     gates = gate.reshape(-1, 1).expand(last.shape)

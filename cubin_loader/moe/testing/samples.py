@@ -17,6 +17,7 @@ from cubin_loader.moe.formats.packing import Prepared
 from cubin_loader.moe.formats.states import GROUPS, QuantizedStates
 from cubin_loader.moe.formats.states import swizzled as swizzle
 from cubin_loader.moe.formats.weights import Quantized, quantize
+from cubin_loader.moe.routing.rule import Routing
 
 _SIDES = ("gate_up", "down")
 
@@ -57,6 +58,25 @@ def random_experts(
             changes["global_scale"] = weight.global_scale * uneven(dense.shape[1])
         weights.append(dataclasses.replace(weight, **changes))
     return Experts.quantized(*weights, dtype=dtype, **options)
+
+
+def extended_routings(experts: int, top_k: int, device: str = "cuda") -> dict[str, Routing]:
+    """One for each choice that needs `route_extended`. The table has 60 words and stray entries."""
+    bias, factors = (
+        torch.randn(experts, device=device) / 10,
+        torch.rand(experts, device=device) + 0.5,
+    )
+    table = torch.randint(-1, experts + 1, (60, top_k), device=device)
+    return {
+        "softplus": Routing.deepseek_v4(top_k, bias=bias, scale=1.5),
+        "table": Routing.deepseek_v4(top_k, table=table, scale=1.5),
+        "table and softmax": Routing(top_k, "softmax", normalize=True, table=table.int()),
+        "maximum": Routing.deepseek_v2(top_k, groups=8, top_groups=3, scale=16.0),
+        "expert scale": Routing(top_k, "softmax", normalize=True, expert_scale=factors.bfloat16()),
+        "cap": Routing(top_k, "sigmoid", normalize=True, bias=bias, logit_cap=2.0),
+        "cap and softmax": Routing(top_k, "softmax", normalize=False, logit_cap=4.0),
+        "epsilon": Routing(top_k, "sigmoid", normalize=True, epsilon=0.5),
+    }
 
 
 def transposed(experts: Experts) -> Experts:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/numbers.cuh"
+#include "routing/identity.cuh"
 #include "routing/sort.cuh"
 
 // Each may be null. All are read at every launch, so they may change between a graph's replays.
@@ -43,10 +44,12 @@ class Placer {
   }
 
   // The whole warp calls this. Lane j holds the j-th chosen expert: a global id, or anything else
-  // to skip the slot.
-  __device__ void place(Sorter& sorter, int token, bool real, int64_t expert, float weight) const {
+  // to skip the slot. The last `identities` of all experts give back their input.
+  __device__ void place(Sorter& sorter, int token, bool real, int64_t expert, float weight,
+                        int identities) const {
     const int lane = threadIdx.x % 32;
     uint64_t local = uint64_t(expert) - placement_.expert_offset;
+    int no_row = -1;
     if (!plain()) {
       const int routed = sort_.local_experts - placement_.shared;
       const bool known = real && lane < chosen() && uint64_t(expert) < placement_.experts;
@@ -57,10 +60,15 @@ class Placer {
       if (!known || local >= routed) local = NOWHERE;
       if (lane >= chosen()) local = routed + lane - chosen(), weight = shared_weight(token);
       if (!real) local = NOWHERE, weight = 0;
+      const bool identity = identities && known && expert >= placement_.experts - identities;
+      const float own_weight = weight;
+      if (identity) local = NOWHERE;
       if (placement_.merge) merge(local, weight);
+      if (identity) no_row = IDENTITY_ROW, weight = own_weight;
     }
     if (lane >= sort_.top_k) return;
-    sorter.record(token * sort_.top_k + lane, local < sort_.local_experts ? int(local) : -1, weight);
+    sorter.record(token * sort_.top_k + lane, local < sort_.local_experts ? int(local) : no_row,
+                  weight);
   }
 
   // The whole block calls this.

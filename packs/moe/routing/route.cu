@@ -1,4 +1,6 @@
 // Chooses each token's experts and their weights, one warp to a token, and starts the sort.
+//
+// A token's time here is one chain of dependent steps, so the rarer rules have kernels of their own.
 #include <cfloat>
 
 #include "common/numbers.cuh"
@@ -7,7 +9,7 @@
 
 constexpr float EPSILON = 1e-20f;
 
-enum class Score : int { logit, softmax, sigmoid };
+enum class Score : int { logit, softmax, sigmoid, sqrt_softplus };  // the last needs Extended
 
 struct Rule {
   int experts;
@@ -19,6 +21,22 @@ struct Rule {
   float scale;
   FloatType logits_type, bias_type;
   int id_bytes;
+};
+
+struct Extras {
+  float epsilon;
+  float cap, inverse_cap;  // or zeros
+  bool group_maximum;
+  FloatType scale_type;
+  int vocabulary, table_bytes, token_bytes;
+  int identities;
+};
+
+// Each may be null.
+struct ExtraTensors {
+  const void* expert_scale;
+  const void* table;  // [vocabulary, chosen]: the experts, whatever the logits are
+  const void* token_ids;
 };
 
 // Keys order as their floats do, with NaN below them all, and NO_KEY below that.
@@ -60,6 +78,56 @@ __device__ float score_of(float logit, Score score, Softmax softmax) {
   const float share = (sigmoid ? 1.0f : power) * inverse(sum);
   return score == Score::logit ? logit : share;
 }
+
+// What differs between the two kernels. This one is for the usual rules.
+struct Usual {
+  __device__ float capped(float logit) const { return logit; }
+  __device__ float score(float logit, Score kind, Softmax softmax) const {
+    return score_of(logit, kind, softmax);
+  }
+  __device__ bool group_maximum() const { return false; }
+  __device__ bool has_table() const { return false; }
+  __device__ int listed(int, int, int) const { return -1; }
+  __device__ float epsilon() const { return EPSILON; }
+  __device__ int identities() const { return 0; }
+  __device__ float scaled(float weight, int) const { return weight; }
+};
+
+struct Extended {
+  const Extras& extras;
+  const ExtraTensors& tensors;
+
+  __device__ float capped(float logit) const {
+    return extras.cap ? extras.cap * tanhf(logit * extras.inverse_cap) : logit;
+  }
+
+  __device__ float score(float logit, Score kind, Softmax softmax) const {
+    if (kind != Score::sqrt_softplus) return score_of(logit, kind, softmax);
+    constexpr float LINEAR = 20.0f;  // from here on, softplus is its argument in FP32
+    return sqrtf(logit > LINEAR ? logit : log1pf(expf(logit)));
+  }
+
+  __device__ bool group_maximum() const { return extras.group_maximum; }
+  __device__ bool has_table() const { return tensors.table; }
+
+  // Lane j returns the table's j-th expert, or -1 if the token or that expert is out of range.
+  __device__ int listed(int token, int chosen, int experts) const {
+    const int lane = threadIdx.x % 32;
+    const uint64_t word = load_id(tensors.token_ids, extras.token_bytes, token);
+    if (lane >= chosen || word >= extras.vocabulary) return -1;
+    const uint64_t expert = load_id(tensors.table, extras.table_bytes, int(word) * chosen + lane);
+    return expert < experts ? int(expert) : -1;
+  }
+
+  __device__ float epsilon() const { return extras.epsilon; }
+  __device__ int identities() const { return extras.identities; }
+
+  __device__ float scaled(float weight, int expert) const {
+    if (expert < 0) return 0.0f;
+    if (!tensors.expert_scale) return weight;
+    return weight * load_float(tensors.expert_scale, extras.scale_type, expert);
+  }
+};
 
 // The experts that this lane looks after: `count` of them, from `first` in steps of `stride`.
 struct Share {
@@ -103,9 +171,10 @@ __device__ Softmax softmax_over(const float (&logits)[VALUES], int count) {
   return {top, warp_sum(sum)};
 }
 
-// A group is worth the sum of its two best keys.
+// A group is worth the sum of its two best keys, or with `maximum` the best alone.
 template <int VALUES>
-__device__ bool group_survives(const uint32_t (&keys)[VALUES], const Rule& rule, int group) {
+__device__ bool group_survives(const uint32_t (&keys)[VALUES], const Rule& rule, int group,
+                               bool maximum) {
   uint32_t best = NO_KEY, second = NO_KEY;
 #pragma unroll
   for (uint32_t key : keys) second = max(second, min(best, key)), best = max(best, key);
@@ -114,7 +183,7 @@ __device__ bool group_survives(const uint32_t (&keys)[VALUES], const Rule& rule,
     second = max(max(second, __shfl_xor_sync(ALL_LANES, second, step)), min(best, other));
     best = max(best, other);
   }
-  const uint32_t worth = key_of(value_of(best) + value_of(second));
+  const uint32_t worth = key_of(value_of(best) + (maximum ? 0.0f : value_of(second)));
   int rank = 0;
   for (int first = 0; first < rule.groups; first += 8) {
 #pragma unroll
@@ -162,24 +231,22 @@ __device__ int take_best(uint32_t (&keys)[VALUES], const Share& share, int top_k
   return mine;
 }
 
-__device__ float weight_of(float logit, bool chosen, const Rule& rule, Softmax softmax) {
+template <class Kind>
+__device__ float weight_of(float logit, bool chosen, const Rule& rule, Kind kind, Softmax softmax) {
   const bool renormalized = rule.normalize && rule.score == Score::softmax;
   if (renormalized) softmax = {warp_max(chosen ? logit : -INFINITY), 1.0f};
-  float weight = chosen ? score_of(logit, rule.score, softmax) : 0.0f;
-  if (rule.normalize) weight /= warp_sum(weight) + EPSILON;
+  float weight = chosen ? kind.score(logit, rule.score, softmax) : 0.0f;
+  if (rule.normalize) weight /= warp_sum(weight) + kind.epsilon();
   return weight * rule.scale;
 }
 
 // With no workspace, it only writes `ids_out` and `weights_out`. Each lane looks after at most
 // VALUES experts.
-template <int VALUES>
-__global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
-    route(const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
-          const __grid_constant__ Rule rule, const __grid_constant__ Sort sort,
-          const __grid_constant__ Placement placement,
-          const __grid_constant__ PlacementTensors placing,
-          const __grid_constant__ InputTensors hidden_states,
-          const __grid_constant__ Input input) {
+template <int VALUES, class Kind>
+__device__ __forceinline__ void route_chunk(
+    const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
+    const Rule& rule, const Sort& sort, const Placement& placement, const PlacementTensors& placing,
+    const InputTensors& hidden_states, const Input& input, Kind kind) {
   let_next_kernel_start();
   if (blockIdx.x >= sort.chunks) {
     wait_for_previous_kernel();
@@ -202,6 +269,8 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
     const bool real = placer.is_real(token);
     float values[VALUES] = {};
     share.add(values, logits, rule.logits_type, row);
+#pragma unroll
+    for (float& value : values) value = kind.capped(value);
 
     Softmax softmax{};
     if (rule.score == Score::softmax && (rule.rank_by_score || !rule.normalize)) {
@@ -209,22 +278,24 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
     }
     if (rule.rank_by_score) {
 #pragma unroll
-      for (float& value : values) value = score_of(value, rule.score, softmax);
+      for (float& value : values) value = kind.score(value, rule.score, softmax);
     }
     if (bias) share.add(values, bias, rule.bias_type, 0);
     uint32_t keys[VALUES];
 #pragma unroll
     for (int v = 0; v < VALUES; ++v) keys[v] = v < share.count ? key_of(values[v]) : NO_KEY;
-    if (rule.groups > 1 && !group_survives(keys, rule, share.group)) {
+    if (rule.groups > 1 && !group_survives(keys, rule, share.group, kind.group_maximum())) {
 #pragma unroll
       for (uint32_t& key : keys) key = NO_KEY;
     }
 
-    const int expert = take_best(keys, share, placer.chosen());
-    const bool chosen = lane < placer.chosen();
-    const float logit = load_float(logits, rule.logits_type, row + expert);
-    const float weight = weight_of(logit, chosen, rule, softmax);
-    if (workspace) placer.place(sorter, token, real, expert, weight);
+    const int expert = kind.has_table() ? kind.listed(token, placer.chosen(), rule.experts)
+                                        : take_best(keys, share, placer.chosen());
+    const bool chosen = lane < placer.chosen(), lost = kind.has_table() && expert < 0;
+    const float logit = load_float(logits, rule.logits_type, row + (lost ? 0 : expert));
+    const float unscaled = weight_of(kind.capped(logit), chosen && !lost, rule, kind, softmax);
+    const float weight = kind.scaled(unscaled, expert);
+    if (workspace) placer.place(sorter, token, real, expert, weight, kind.identities());
     if (!chosen) continue;
     const int slot = token * placer.chosen() + lane, id = real ? expert : -1;
     if (weights_out) weights_out[slot] = weight;
@@ -234,4 +305,29 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
   }
   placer.finish();
   if (workspace) sorter.finish_counting();
+}
+
+template <int VALUES>
+__global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
+    route(const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
+          const __grid_constant__ Rule rule, const __grid_constant__ Sort sort,
+          const __grid_constant__ Placement placement,
+          const __grid_constant__ PlacementTensors placing,
+          const __grid_constant__ InputTensors hidden_states,
+          const __grid_constant__ Input input) {
+  route_chunk<VALUES>(logits, bias, ids_out, weights_out, workspace, rule, sort, placement, placing,
+                      hidden_states, input, Usual{});
+}
+
+template <int VALUES>
+__global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
+    route_extended(const void* logits, const void* bias, void* ids_out, float* weights_out,
+                   void* workspace, const __grid_constant__ Rule rule,
+                   const __grid_constant__ Sort sort, const __grid_constant__ Placement placement,
+                   const __grid_constant__ PlacementTensors placing,
+                   const __grid_constant__ InputTensors hidden_states,
+                   const __grid_constant__ Input input, const __grid_constant__ Extras extras,
+                   const __grid_constant__ ExtraTensors extra) {
+  route_chunk<VALUES>(logits, bias, ids_out, weights_out, workspace, rule, sort, placement, placing,
+                      hidden_states, input, Extended{extras, extra});
 }

@@ -40,7 +40,7 @@ class Sorter {
   __device__ int first_token() const { return blockIdx.x * sort_.chunk_tokens; }
   __device__ int end_token() const { return min(first_token() + sort_.chunk_tokens, sort_.tokens); }
 
-  // `local` is the index of a local expert, or -1 to skip the slot.
+  // `local` is the index of a local expert, or negative to skip the slot.
   __device__ void record(int slot, int local, float weight) {
     array<int>(sort_.slot_rows)[slot] = local;
     array<float>(sort_.slot_weights)[slot] = weight;

@@ -1,11 +1,12 @@
 """The terms in which an architecture is described, and its configuration read in those terms."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from cubin_loader.moe.checkpoint.files import CheckpointError
+from cubin_loader.moe.routing.rule import EPSILON, GroupScore, Score
 
 T = TypeVar("T")
 
@@ -38,12 +39,14 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     the module that holds the experts, and the first name that the checkpoint has is taken.
     """
 
-    score: str
+    score: Score
     normalize: bool | str
     scale: float | str = 1.0
-    groups: Literal["top_two", "maximum"] | None = None
+    groups: GroupScore | None = None
     scale_input: bool | str = False
     logit_cap: float | str = 0.0
+    epsilon: float = EPSILON
+    identity_experts: int | str = 0
 
     activation: str | None = None
     limit: float | str | None = None
@@ -60,6 +63,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     selection_bias: tuple[str, ...] = ()
     selection_bias_if: bool | str = True
     expert_scale: str | None = None
+    table: str | None = None
     shared: tuple[str, ...] = ("shared_experts", "shared_expert")
     shared_gate: str | None = None
     latent: tuple[str, str] | None = None
@@ -67,7 +71,6 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     keys: dict[str, str] = {}
     defaults: dict[str, Any] = {}
-    needs: str | None = None  # a kernel that is missing for every model of this type
 
 
 class Config:

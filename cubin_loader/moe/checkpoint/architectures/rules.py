@@ -1,15 +1,13 @@
 """An architecture's routing and activation, as the kernels take them."""
 
 import math
-
-from torch import Tensor
+from typing import Any
 
 from cubin_loader.moe.activation import Activation
 from cubin_loader.moe.checkpoint.architectures.base import Config
 from cubin_loader.moe.checkpoint.files import CheckpointError, no_kernel
-from cubin_loader.moe.routing.rule import Routing, Score
+from cubin_loader.moe.routing.rule import Routing
 
-_SCORES: dict[str, Score] = {"softmax": "softmax", "sigmoid": "sigmoid", "logit": "logit"}
 _PLAIN = {
     "gelu": Activation.geglu(),
     "gelu_pytorch_tanh": Activation.geglu(tanh=True),
@@ -18,44 +16,29 @@ _PLAIN = {
 ACTIVATIONS = ("silu", "swigluoai", *_PLAIN)
 
 
-def routing_of(config: Config, bias: Tensor | None) -> Routing:
-    model, top_k = config.architecture, config.size("top_k")
+def routing_of(config: Config, **tensors: Any) -> Routing:
+    model = config.architecture
     score = config.get("score", str) if config.has("score") else model.score
-    if score not in _SCORES:
-        raise no_kernel(f"the router's scores are {score!r}", f"any but {', '.join(_SCORES)}")
-    if score != model.score:
+    if score.replace("_", "") != model.score.replace("_", ""):
         raise CheckpointError(
-            f"{config.key('score')} is {score!r}, and only {model.score} is known for this type"
+            f"{config.key('score')} is {score!r}, and only {model.score} is known for this type. "
+            "Describe the model with a moe.Architecture"
         )
-    groups = top_groups = 1
-    if model.groups == "top_two":
-        groups, top_groups = config.size("groups"), config.size("top_groups")
-    elif model.groups == "maximum":
-        _check_maximum(config, top_k)
+    greedy = config.has("topk_method") and config.get("topk_method", str) == "greedy"
+    grouped = model.groups == "top_two" or (model.groups == "maximum" and not greedy)
     return Routing(
-        top_k,
-        _SCORES[score],
+        config.size("top_k"),
+        model.score,
         normalize=config.get(model.normalize, bool),
         scale=config.get(model.scale, float),
-        bias=bias,
-        groups=groups,
-        top_groups=top_groups,
+        groups=config.size("groups") if grouped else 1,
+        top_groups=config.size("top_groups") if grouped else 1,
+        group_score=model.groups or "top_two",
         scale_input=config.get(model.scale_input, bool),
+        epsilon=model.epsilon,
+        logit_cap=config.get(model.logit_cap, float),
+        **tensors,
     )
-
-
-def _check_maximum(config: Config, top_k: int) -> None:
-    """Passes where DeepSeek-V2's groups cannot change the choice."""
-    if config.get(config.architecture.normalize, bool):
-        raise CheckpointError(
-            "norm_topk_prob is true, which transformers ignores for this type. Say what is meant "
-            "with a moe.Architecture"
-        )
-    if config.has("topk_method") and config.get("topk_method", str) == "greedy":
-        return
-    # The k best experts always lie in the k groups with the highest maximum.
-    if config.size("top_groups") < min(top_k, config.size("groups")):
-        raise no_kernel("the router limits its groups", "ranking groups by their maximum")
 
 
 def activation_of(config: Config, *, shared: bool = False) -> Activation:

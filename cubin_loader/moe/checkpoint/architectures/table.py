@@ -70,16 +70,24 @@ ARCHITECTURES: dict[str, Architecture] = {
         selection_bias=("expert_bias",),
     ),
     "aria": replace(_MIXTRAL, activation="silu"),
-    "deepseek_v2": replace(
-        _OLMOE,
+    "deepseek_v2": Architecture(  # transformers does not read its norm_topk_prob
+        score="softmax",
+        normalize=False,
         scale="routed_scaling_factor",
         groups="maximum",
-        defaults={"norm_topk_prob": False, "topk_method": "greedy"},
+        defaults={"topk_method": "greedy"},
     ),
     "deepseek_v3": _V3,
     "deepseek_v32": _V3,
-    "deepseek_v4": replace(
-        _V3, score="sqrtsoftplus", groups=None, needs="sqrt-softplus scores, or ids from a table"
+    "deepseek_v4": Architecture(
+        score="sqrt_softplus",
+        normalize=True,
+        scale="routed_scaling_factor",
+        limit="swiglu_limit",
+        shared_limit="swiglu_limit",
+        selection_bias=("gate.bias", f"gate.{_BIAS}"),
+        table="gate.tid2eid",
+        defaults={"swiglu_limit": 10.0},
     ),
     "dots1": _V3,
     "ernie4_5_moe": replace(
@@ -138,6 +146,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "lfm2_moe": replace(
         _V3,
         groups=None,
+        epsilon=1e-6,
         activation="silu",
         selection_bias=("expert_bias",),
         selection_bias_if="use_expert_bias",
@@ -146,7 +155,13 @@ ARCHITECTURES: dict[str, Architecture] = {
         score="sigmoid", normalize=False, scale_input=True, defaults={"hidden_act": "silu"}
     ),
     "longcat_flash": Architecture(
-        score="softmax", normalize=False, needs="experts that are the identity"
+        score="softmax",
+        normalize=False,
+        scale="routed_scaling_factor",
+        identity_experts="zero_expert_num",
+        router=("router.classifier",),
+        selection_bias=(f"router.{_BIAS}",),
+        defaults={"hidden_act": "silu", "zero_expert_num": 0},
     ),
     "mellum": _OLMOE,
     "mimo_v2_flash": replace(_V3, defaults={"routed_scaling_factor": 1.0}),
