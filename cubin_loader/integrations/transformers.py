@@ -49,6 +49,7 @@ class _Form(NamedTuple):
     gate: _Gate
     gated: bool = True
     interleaved: bool = False
+    identities: int = 0
 
 
 def prepare(model: nn.Module) -> None:
@@ -147,7 +148,7 @@ def _experts(settings: tuple[_Form, torch.dtype], given: Named) -> moe.Experts:
             return Foreign("mxfp4", data, scale, n=data.shape[1], k=2 * data.shape[2])
         return moe.Quantized.fp8(data, scale, input_scale=given.get(f"{side}_input_scale"))
 
-    ((function, alpha, beta, limit), gated, interleaved), dtype = settings
+    ((function, alpha, beta, limit), gated, interleaved, identities), dtype = settings
     return moe.Experts(
         weights("gate_up"),
         weights("down"),
@@ -156,6 +157,7 @@ def _experts(settings: tuple[_Form, torch.dtype], given: Named) -> moe.Experts:
         layout="interleaved" if interleaved else "gate_first",
         gate_up_bias=given.get("gate_up_bias"),
         down_bias=given.get("down_bias"),
+        identity_experts=identities,
     )
 
 
@@ -265,8 +267,29 @@ def _jetmoe(block: Any, layer_input: Tensor) -> Tensor:
     return out.view(layer_input.shape)
 
 
-# Blocks that accept `experts_implementation`, and never ask what it is.
-_BLOCKS: dict[str, Callable[..., Any]] = {"Llama4TextMoe": _llama4, "JetMoeMoE": _jetmoe}
+def _longcat(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    gate_up = module.gate_up_proj[: module.num_routed_experts]  # the rest is never read
+    form = _Form(_plain(module), identities=module.zero_expert_num)
+    tensors = {"gate_up": gate_up, "down": module.down_proj}
+    return _run(module, form, tensors, hidden_states, top_k_index, top_k_weights)
+
+
+def _aria(module: Any, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
+    tensors = {"gate_up": module.fc1.weight.mT, "down": module.fc2.weight.mT}
+    routed = module.route_tokens_to_experts(router_logits)
+    return _run(module, _Form(_Gate("silu")), tensors, hidden_states, *routed)
+
+
+# Blocks that accept `experts_implementation`, and never ask what it is. Newer versions of
+# transformers have given the last two a hook.
+_BLOCKS: dict[str, Callable[..., Any]] = {
+    "Llama4TextMoe": _llama4,
+    "JetMoeMoE": _jetmoe,
+    "LongcatFlashExperts": _longcat,
+    "AriaExperts": _aria,
+}
 
 
 @cache
@@ -283,16 +306,15 @@ def _divert(kind: Any) -> None:
 
 def _adopt(model: Any) -> None:
     """Serves the blocks that have no hook, and says so of a model that stays as it was."""
-    modules = list(model.modules())
-    for block in modules:
+    served = False
+    for block in (modules := list(model.modules())):
         kind: Any = type(block)
-        if kind.__name__ in _BLOCKS and kind.__module__.startswith("transformers."):
+        if _is_hooked(block):
+            served = True
+        elif kind.__name__ in _BLOCKS and kind.__module__.startswith("transformers."):
             _divert(kind)
-            block.config = getattr(block, "config", model.config)
-    served = (
-        _is_hooked(m) or (type(m).__name__ in _BLOCKS and hasattr(m, "config")) for m in modules
-    )
-    if not any(served) and any(hasattr(module, "experts") for module in modules):
+            block.config, served = getattr(block, "config", model.config), True
+    if not served and any(hasattr(module, "experts") for module in modules):
         warn_once(
             f"{model.config.model_type} has no hook for experts_implementation={_NAME!r}, so its "
             "experts run on its own code"

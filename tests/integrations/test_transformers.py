@@ -1,4 +1,5 @@
 import gc
+import inspect
 import weakref
 from types import SimpleNamespace
 
@@ -23,7 +24,18 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4},
     "granitemoe": {},
 }
-UNHOOKED = {"llama4_text": {"num_local_experts": 4, "head_dim": 64}, "jetmoe": {"kv_channels": 16}}
+UNHOOKED = {  # in some version of transformers
+    "llama4_text": {"num_local_experts": 4, "head_dim": 64},
+    "jetmoe": {"kv_channels": 16},
+    "aria_text": {"moe_num_experts": 4},
+    "longcat_flash": {"n_routed_experts": 4, "zero_expert_num": 3, "moe_topk": 2, "num_layers": 1}
+    | {
+        "expert_ffn_hidden_size": 128,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "num_hidden_layers": 2,
+    },
+}
 BF16_ERROR = 0.02  # both sides round, and the eager one at every step
 BF16, FP8_ERROR = torch.bfloat16, 0.06
 
@@ -92,10 +104,10 @@ def test_generate_with_the_static_cache(device, tmp_path):
     assert errors.median() < BF16_ERROR  # rounding in attention can change a token's experts
 
 
-def fp8_experts(**options):
+def fp8_experts(settings=(), **options):
     fp8, hook = transformers.integrations.finegrained_fp8, transformers.integrations.moe
     config = transformers.Qwen3MoeConfig(hidden_size=512, moe_intermediate_size=1024, num_experts=4)
-    config._experts_implementation = "cubin_loader"
+    config.update(dict(settings) | {"_experts_implementation": "cubin_loader"})
     own = type("Experts", (fp8.FP8Experts,), {})
     kind = hook.use_experts_implementation(own, experts_interface=fp8.ALL_FP8_EXPERTS_FUNCTIONS)
     return kind(config, **options)
@@ -256,19 +268,17 @@ def experts_class(family, name):
 @pytest.mark.parametrize(
     ("family", "name"),
     [
-        ("aria", "AriaExperts"),
         ("deepseek_v4", "DeepseekV4Experts"),
         ("glm5_next", "Glm5NextTextExperts"),
         ("hy_v4", "HYV4Experts"),
         ("lfm2_moe", "Lfm2MoeExperts"),
-        ("longcat_flash", "LongcatFlashExperts"),
         ("minimax_m3_vl", "MiniMaxM3VLExperts"),
         ("openai_privacy_filter", "OpenAIPrivacyFilterExperts"),
     ],
 )
 def test_classes_with_gates_of_their_own(device, family, name):
-    counts = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    widths = ("intermediate_size", "moe_intermediate_size", "expert_ffn_hidden_size")
+    counts = ("num_local_experts", "num_experts")
+    widths = ("intermediate_size", "moe_intermediate_size")
     config = SimpleNamespace(**dict.fromkeys(counts, 4), **dict.fromkeys(widths, 128))
     vars(config).update(hidden_size=512, hidden_act="silu", swiglu_limit=0.8, swiglu_alpha=1.5)
     module, (x, ids, shares) = experts_class(family, name)(config).to(device, BF16), slots(device)
@@ -284,8 +294,10 @@ def test_classes_with_gates_of_their_own(device, family, name):
 
 @pytest.mark.parametrize("tokens", [3, 60])
 def test_deepseek_v4_in_mxfp4(device, tokens):
-    options = {"scale_fmt": "ue8m0", "expert_dtype": "fp4", "swiglu_limit": 0.8}
-    module, pair = fp8_experts(block_size=(128, 128), **options).to(device), []
+    fp4 = {"expert_dtype": "fp4"}  # an argument in some versions, and the config's in others
+    taken = inspect.signature(transformers.integrations.finegrained_fp8.FP8Experts).parameters
+    options = {"scale_fmt": "ue8m0", "block_size": (128, 128)} | (fp4 if fp4.keys() & taken else {})
+    module, pair = fp8_experts(fp4 | {"swiglu_limit": 0.8}, **options).to(device), []
     for name in ("gate_up_proj", "down_proj"):
         experts, n, width = getattr(module, name).shape
         made = moe.quantize(torch.randn(experts, n, 2 * width, device=device) / 20, "mxfp4")
@@ -305,7 +317,7 @@ def test_blocks_that_have_no_hook(device, family, tmp_path, monkeypatch):
     outputs = []
     for name in ("cubin_loader", "eager"):
         layer = load(folder, name, device).model.layers[0]
-        out = (layer.mlp if family == "jetmoe" else layer.feed_forward)(x)
+        out = (layer.feed_forward if family == "llama4_text" else layer.mlp)(x)
         outputs.append((out[0] if isinstance(out, tuple) else out).view(40, 256).float())
         assert len(calls) == 1
     assert row_error(*outputs) < BF16_ERROR
