@@ -8,15 +8,18 @@ import argparse
 import itertools
 import json
 import multiprocessing
+import operator
 import statistics
 import sys
+import time
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from cases import BYTES_PER_WEIGHT, MODELS, TOKENS
 
-TURNS = 6
+# The card's clock swings under load, so the two take many short turns, and each pair is compared.
+LEAST_TURNS, SECONDS = 16, 0.3
 
 
 def serve(checkout: Path, pipe: Connection) -> None:
@@ -26,19 +29,23 @@ def serve(checkout: Path, pipe: Connection) -> None:
     from cases import batches
     from ours import factory
     from reference import Weight
-    from run import time_us
+    from run import captured, replay_ms
 
-    made = layer = None
-    for name, fmt, tokens in iter(pipe.recv, None):
+    made, layer = (), None
+    for case in iter(pipe.recv, None):
+        name, fmt, tokens = case
         m = MODELS[name]
-        if made != (name, fmt):
-            layer, made = None, (name, fmt)
+        if made[:2] != (name, fmt):
+            layer = calls = graph = None
             torch.cuda.empty_cache()
             torch.manual_seed(0)
             sizes = ((2 * m.intermediate, m.hidden), (m.hidden, m.intermediate))
             layer = factory(m, *(Weight.random(fmt, m.local_experts, *size) for size in sizes))
-        torch.manual_seed(tokens)
-        pipe.send(time_us([partial(layer, batch) for batch in batches(m, tokens)], 15))
+        if made != case:
+            torch.manual_seed(tokens)
+            calls = [partial(layer, batch) for batch in batches(m, tokens)]
+            made, graph = case, captured(calls)
+        pipe.send(1e3 * replay_ms(graph) / len(calls))
 
 
 def main() -> None:
@@ -52,13 +59,19 @@ def main() -> None:
         theirs.close()
     for case in itertools.product(MODELS, BYTES_PER_WEIGHT, TOKENS):
         samples: dict[str, list[float]] = {label: [] for label in pipes}
-        for turn in range(TURNS):  # so that a warm card favours neither
-            for label in list(pipes)[:: -1 if turn % 2 else 1]:
+        for pipe in pipes.values():
+            pipe.send(case)
+        for pipe in pipes.values():
+            pipe.recv()  # the first time is with the other's set-up beside it
+        end = time.monotonic() + SECONDS
+        while (turns := len(samples["ours"])) < LEAST_TURNS or time.monotonic() < end:
+            for label in list(pipes)[:: -1 if turns % 2 else 1]:
                 pipes[label].send(case)
-                samples[label].append(round(pipes[label].recv(), 2))
-        ratios[case] = statistics.median(samples["ours"]) / statistics.median(samples["other"])
-        row = dict(zip(("model", "format", "tokens"), case, strict=True)) | samples
-        print(json.dumps(row | {"ratio": round(ratios[case], 4)}), flush=True)
+                samples[label].append(pipes[label].recv())
+        ratios[case] = statistics.median(map(operator.truediv, *samples.values()))
+        row = dict(zip(("model", "format", "tokens"), case, strict=True))
+        row |= {label: round(statistics.median(times), 2) for label, times in samples.items()}
+        print(json.dumps(row | {"turns": turns, "ratio": round(ratios[case], 4)}), flush=True)
     for pipe in pipes.values():
         pipe.send(None)
     worst = max(ratios, key=ratios.__getitem__)

@@ -11,10 +11,12 @@ from cubin_loader.moe.pipelines.cost import H100, Load, Times, expert_bytes
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace
 from cubin_loader.moe.routing.launch import chunks_of
+from kernel_manifest import KernelEntry
 
 _REPEATS = 2  # tokens are taken to share an expert this much more often than even routing has it
 # Slots and strips mostly come in powers of two, which such a number of blocks shares evenly.
 _BLOCK_STEP = 8
+_CONVERTING = 1.02  # for kernels that can read any type of FP8 scales
 
 
 class Direct(Pipeline):
@@ -28,10 +30,16 @@ class Direct(Pipeline):
         return request.source.encoding == request.dtype and summed and not call.batch_invariant
 
     @staticmethod
+    def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
+        side = request.gemm2 if first else request.gemm1
+        return {"converts_scales": True} if side.converts_scales else {}
+
+    @staticmethod
     def estimate(attributes: Attributes, side: Projection, load: Load, sms: int) -> Times:
         """It reads an expert once for each of its slots."""
         reads = load.experts + (load.slots - load.experts) * _REPEATS
-        return reads * expert_bytes(side) / (H100.memory * sms) * H100.direct
+        rate = H100.direct * (_CONVERTING if attributes.get("converts_scales") else 1)
+        return reads * expert_bytes(side) / (H100.memory * sms) * rate
 
     def numbers(self, tokens: int, workspace: Workspace) -> tuple[int, ...]:
         return tokens, *chunks_of(tokens)

@@ -9,19 +9,17 @@
 #include "gemm/activation.cuh"
 
 // The configuration. The warps take a block's steps in turn, and each has its own stages.
-template <class Product, int BLOCK_WARPS, int RING> struct Direct : Product {
+//
+// FP8's rarer scales have kernels of their own. With a second copy of the code in one kernel, a
+// layer is a tenth slower even when that copy never runs.
+template <class Product, int BLOCK_WARPS, int RING, bool CONVERTS_SCALES> struct Direct : Product {
   static constexpr int WARPS = BLOCK_WARPS, STAGES = RING, WEIGHT_ROWS = STRIP;
   static constexpr bool ROW_SCALES = Product::Format::SCALING != Scaling::none;
-  static constexpr bool PLAIN_SCALES = false;
+  static constexpr bool PLAIN_SCALES = !CONVERTS_SCALES;  // they are FP32, with no factors
   using StripCopier = typename Product::Format::template StripCopier<Direct>;
 };
 
 namespace direct {
-
-// The same, for FP32 weight scales with no factors, and no static input scales.
-template <class C> struct WithPlainScales : C {
-  static constexpr bool PLAIN_SCALES = true;
-};
 
 constexpr int ROUND = 16;  // outputs, of one strip each, that are finished at once
 
@@ -60,10 +58,10 @@ __device__ void finish(float sum, int output, const Share<C>& share, const Slot*
 }
 
 template <class C>
-__device__ void run(const void* weights, const void* tokens, const Tensors& tensors,
-                    const Problem& problem) {
+__global__ void __launch_bounds__(C::WARPS * 32, 1)
+    gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
+         const __grid_constant__ Problem problem) {
   constexpr int STAGES = C::STAGES;
-  constexpr bool STATIC_SCALES = C::FP8_TOKENS && !C::PLAIN_SCALES;
   static_assert(ROUND * STRIP <= C::WARPS * 32);
   // Two blocks on one SM would take twice as long as the rest, so there must be no room for that.
   static_assert(SHARED_BYTES<C> > 114 * 1024);
@@ -110,7 +108,7 @@ __device__ void run(const void* weights, const void* tokens, const Tensors& tens
   for (int s = 0; s < STAGES; ++s) copy(s, ahead[s], C::GEMM1);
 
   float input_scale = 0;
-  if constexpr (STATIC_SCALES && C::GEMM1) {
+  if constexpr (C::FP8_TOKENS && C::GEMM1) {
     input_scale =
         largest_scale(tensors.input_scales, problem.input_scale_type, problem.slots.local_experts);
   }
@@ -118,7 +116,7 @@ __device__ void run(const void* weights, const void* tokens, const Tensors& tens
   for (int first = 0; first < share.outputs(); first += ROUND) {
 #pragma unroll 1
     for (; index < steps && __all_sync(ALL_LANES, ahead[0].output < first + ROUND); ++index) {
-      if constexpr (STATIC_SCALES && !C::GEMM1) {
+      if constexpr (C::FP8_TOKENS && !C::GEMM1) {
         input_scale = input_scale_of(problem, tensors, ahead[0].weights.expert);
       }
       wait_for_copies<STAGES - 1>();
@@ -142,21 +140,6 @@ __device__ void run(const void* weights, const void* tokens, const Tensors& tens
     }
     __syncthreads();
   }
-}
-
-// The rarer kinds of FP8 scales have a copy of the code, so that they cost the others nothing. It
-// must come last: the weights push code out of L2, and a jump would then wait for memory.
-template <class C>
-__global__ void __launch_bounds__(C::WARPS * 32, 1)
-    gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
-         const __grid_constant__ Problem problem) {
-  if constexpr (C::FP8_TOKENS) {
-    const bool rare = converts_scales(problem, tensors) | (tensors.input_scales != nullptr);
-    if (__builtin_expect(!rare, true)) {
-      return run<WithPlainScales<C>>(weights, tokens, tensors, problem);
-    }
-  }
-  run<C>(weights, tokens, tensors, problem);
 }
 
 }  // namespace direct

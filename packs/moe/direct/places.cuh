@@ -25,8 +25,7 @@ template <class C> class Places {
 
   // The whole warp calls this, for each index in turn.
   __device__ Place at(unsigned index) {
-    constexpr bool EXPERT =
-        C::Format::SCALES_APART || (C::FP8_TOKENS && !C::GEMM1 && !C::PLAIN_SCALES);
+    constexpr bool EXPERT = C::Format::SCALES_APART || (C::FP8_TOKENS && !C::GEMM1);
     if (index % 32 == 0) work_out(warp_ + (index + threadIdx.x % 32) * C::WARPS);
     const auto get = [&](auto value) { return __shfl_sync(ALL_LANES, value, index); };
     const StripStep& step = own_.weights;
