@@ -17,7 +17,7 @@ from run import time_us
 
 import cubin_loader
 from cubin_loader import moe
-from cubin_loader.moe.formats.layouts import tile_sides
+from cubin_loader.moe.projections import tile_sides
 
 
 def plausible(attributes: dict, rows: float) -> bool:

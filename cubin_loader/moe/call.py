@@ -124,9 +124,8 @@ class Call:
             states = (x.data, x.scale, x.global_scale, x.format, x.swizzled)
         switches = (self.scale_input, self.finalize, self.fuse_finalize, self.pdl)
         force = self.force if isinstance(self.force, str) else tuple(self.force)
-        return Spec(
-            experts.text, routing.text, *states[3:], *switches, self.batch_invariant, force
-        ), (
+        texts = (experts.text, routing.text, states[3])
+        return Spec(*texts, states[4], *switches, self.batch_invariant, force), (
             self.out,
             self.workspace,
             self.ids_out,

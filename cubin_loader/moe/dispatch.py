@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from cubin_loader import Pack, ops
 from cubin_loader.moe import arguments, execution
-from cubin_loader.moe.call import WRITTEN, Call, Spec, Tensors, check_routing
+from cubin_loader.moe.call import WRITTEN, Call, Spec, check_routing
 from cubin_loader.moe.execution import Result, plans_for, router_for
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.kernels import moe_pack
@@ -38,7 +38,12 @@ def run(call: Call) -> Result:
     if not _is_traced(call.data):
         return execute(call)
     call = call.with_outputs()
-    call_operator(*call.flat(), call.pack)
+    spec, tensors = call.flat()
+    text = operator_text(spec, [tensor is not None for tensor in tensors])
+    reads, writes = (
+        [t for t in part if t is not None] for part in (tensors[WRITTEN:], tensors[:WRITTEN])
+    )
+    call_operator(text, reads, writes, call.pack)
     return call.result()
 
 
@@ -78,13 +83,16 @@ def execute_route(
     router_for(pack).run(pack, logits, routing, token_ids, ids, weights)
 
 
-def call_operator(spec: Spec, tensors: Tensors, pack: Pack | None) -> None:
+def operator_text(spec: Spec, given: list[bool]) -> str:
+    """`given` says which of a flat call's tensors are not None."""
     switches = "".join(["1" if switch else "0" for switch in spec[3:-1]])
-    present = "".join(["0" if tensor is None else "1" for tensor in tensors])
+    present = "".join(["1" if each else "0" for each in given])
     force = " ".join(" ".join(spec.force).split())  # Inductor copies the text into a comment
-    text = "|".join([*spec[:3], switches, present, force, _identity(pack)])
-    writes = [tensor for tensor in tensors[:WRITTEN] if tensor is not None]
-    _operator(text, [tensor for tensor in tensors[WRITTEN:] if tensor is not None], writes, [], [])
+    return "|".join([*spec[:3], switches, present, force, ""])
+
+
+def call_operator(text: str, reads: list[Tensor], writes: list[Tensor], pack: Pack | None) -> None:
+    _operator(text + _identity(pack), reads, writes, [], [])
 
 
 def _is_traced(first_input: Tensor) -> bool:

@@ -17,13 +17,13 @@ from torch import Tensor
 from cubin_loader import Gpu, Pack, layouts
 from cubin_loader.moe import arguments
 from cubin_loader.moe.call import PLACING, Call, ExpertRows, Own, Spec, Tensors
-from cubin_loader.moe.formats.layouts import check_in_place
 from cubin_loader.moe.formats.states import readable, source_of
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.pipelines.base import Pipeline
 from cubin_loader.moe.pipelines.choice import Planner
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.pipelines.workspace import Workspace
+from cubin_loader.moe.projections import check_in_place
 from cubin_loader.moe.records import rebuild
 from cubin_loader.moe.routing.launch import Router
 
@@ -185,7 +185,8 @@ def forget_plans() -> None:
 def watching() -> Iterator[list[tuple[Call, Pack]]]:
     """Lists a call of each shape that is made meanwhile, for `moe.tune`."""
     forget_plans()  # so that each shape passes through the planning again
-    _watchers.append(seen := [])
+    seen: list[tuple[Call, Pack]] = []
+    _watchers.append(seen)
     try:
         yield seen
     finally:
@@ -242,7 +243,9 @@ def _staged(call: Call) -> Call:
 def _with_dense_vectors(record: Any) -> Any:
     """The kernels read what has one value for each expert as a plain array."""
     tensors = record.flat.tensors if record else ()
-    dense = [arguments.dense(tensor) if tensor.ndim == 1 else tensor for tensor in tensors]
+    dense: list[Any] = [
+        arguments.dense(tensor) if tensor.ndim == 1 else tensor for tensor in tensors
+    ]
     return record if all(map(is_, dense, tensors)) else rebuild(record.flat.text, iter(dense))
 
 

@@ -1,6 +1,6 @@
 """`Layer`: the owner of one MoE layer's weights, its routing rule and its plans."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from operator import is_
 from typing import Any, Self
@@ -8,18 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from cubin_loader import Pack
+from cubin_loader import Kernel, Pack
 from cubin_loader.moe import arguments, dispatch, execution, state
-from cubin_loader.moe.call import (
-    NO_ROUTING,
-    WRITTEN,
-    Call,
-    Own,
-    Spec,
-    Tensors,
-    check_experts,
-    check_routing,
-)
+from cubin_loader.moe.call import NO_ROUTING, WRITTEN, Call, Own, Spec, check_experts, check_routing
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.functions import fused_experts, fused_moe
@@ -27,7 +18,13 @@ from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.records import rebuild
 from cubin_loader.moe.routing.rule import Routing
 
-_NONE = (None,) * WRITTEN
+# The rest of `Own`, around the usual call's tensors.
+_BEFORE, _AFTER = (None,) * WRITTEN, (None,) * (len(Own._fields) - Own._fields.index("padding"))
+
+
+def _text(spec: Spec, routed: tuple[str, ...], weights: int) -> str:
+    own = [name in ("out", "x", *routed) for name in Own._fields]
+    return dispatch.operator_text(spec, own + [True] * weights)
 
 
 class Layer(nn.Module):
@@ -62,18 +59,18 @@ class Layer(nn.Module):
         """
         if topk_weights is not None and topk_ids is None:
             logits, topk_ids = None, logits
-        if not options:
+        if not options and (logits is None or topk_ids is None):
             given, weights = topk_ids is not None, self._parameters.values()
             if given and self._routing_tensors:
                 weights = list(weights)[self._routing_tensors :]  # type: ignore[assignment]
-            routed = (logits, topk_ids, topk_weights, None, None, None, None)
-            tensors = (*_NONE, hidden_states, None, None, *routed, *weights)
             if torch.compiler.is_compiling():
-                out = self._trace(self._specs[1 if given else 0], tensors)
+                routed = [topk_ids, topk_weights] if given else [logits]
+                out = self._trace(self._texts[1 if given else 0], hidden_states, routed, weights)
             else:
                 plans = self._plans
                 plans = plans if plans and plans[2] is self.pack else self._find_plans()
-                out = plans[given].repeat(tensors)
+                own = (*_BEFORE, hidden_states, None, None, logits, topk_ids, topk_weights, *_AFTER)
+                out = plans[given].repeat((*own, *weights))
             if out is not None:
                 return out
         experts, routing = self._records()
@@ -81,11 +78,11 @@ class Layer(nn.Module):
         if topk_ids is None:
             if routing is None:
                 raise TypeError("this Layer has no routing, so call it as layer(x, ids, weights)")
-            return fused_moe(hidden_states, logits, experts, routing, **options)  # type: ignore[call-overload]
+            return fused_moe(hidden_states, logits, experts, routing, **options)  # type: ignore[arg-type]
         if logits is not None:
             raise TypeError("give either logits, or topk_ids and topk_weights")
         options = {"scale_input": self._scale_input, **options}
-        return fused_experts(hidden_states, topk_ids, topk_weights, experts, **options)  # type: ignore[call-overload]
+        return fused_experts(hidden_states, topk_ids, topk_weights, experts, **options)  # type: ignore[arg-type]
 
     @property
     def experts(self) -> Experts:
@@ -121,7 +118,7 @@ class Layer(nn.Module):
             logits = weights.new_empty(1, sizes.total)
             calls.append(Call(x, experts, logits, routing, scale_input=self._scale_input))
             calls[-1].token_ids = None if routing.table is None else ids[:, 0]
-        kernels = {}
+        kernels: dict[str, Kernel] = {}
         for call in calls:
             call.batch_invariant = batch_invariant
             spec, tensors = call.flat()
@@ -154,6 +151,10 @@ class Layer(nn.Module):
         spec = Spec(experts.flat.text, scale_input=self._scale_input)
         self._specs = spec._replace(routing=rule.text), spec  # for logits, and for given ids
         self._routing_tensors, self._sizes = len(rule.tensors), experts.sizes
+        self._texts = (  # made here, since all that a traced call reads becomes a guard
+            _text(self._specs[0], ("logits",), len(names)),
+            _text(self._specs[1], ("topk_ids", "topk_weights"), len(experts.flat.tensors)),
+        )
         self._plans: tuple[Any, ...] | None = None
         self._built: tuple[Any, ...] | None = None
 
@@ -163,19 +164,16 @@ class Layer(nn.Module):
         self._plans = (*(execution.plans_for(pack, spec) for spec in self._specs), self.pack)
         return self._plans
 
-    def _trace(self, spec: Spec, tensors: Tensors) -> Tensor | None:
+    def _trace(self, text: str, x: Any, routed: list[Any], weights: Iterable[Any]) -> Tensor | None:
         """The usual call, with its checks left to the operator: each traced one becomes a guard."""
-        own = Own(*tensors[: len(Own._fields)])
-        x, routed = own.x, own.logits if own.topk_ids is None else own.topk_weights
-        if (
-            not (isinstance(x, Tensor) and isinstance(routed, Tensor))
-            or x.dtype != self._sizes.dtype
-        ):
+        if not (isinstance(x, Tensor) and isinstance(scores := routed[-1], Tensor)):
             return None
-        if x.ndim != 2 or (torch.is_grad_enabled() and (x.requires_grad or routed.requires_grad)):
+        if x.dtype != self._sizes.dtype or x.ndim != 2:
+            return None
+        if torch.is_grad_enabled() and (x.requires_grad or scores.requires_grad):
             return None
         out = x.new_empty(x.shape[0], self._sizes.hidden)
-        dispatch.call_operator(spec, (out, *tensors[1:]), self.pack)
+        dispatch.call_operator(text, [x, *routed, *weights], [out], self.pack)
         return out
 
     def _records(self) -> tuple[Experts, Routing | None]:

@@ -9,10 +9,10 @@ from support.layers import inputs
 
 from cubin_loader import moe
 from cubin_loader.moe import Activation, Experts, Quantized, Routing
-from cubin_loader.moe.formats.conversion import converted
+from cubin_loader.moe.conversion import converted
 from cubin_loader.moe.formats.foreign import row_order
-from cubin_loader.moe.formats.layouts import projection
 from cubin_loader.moe.molds import molded
+from cubin_loader.moe.projections import projection
 from cubin_loader.moe.testing.check import TOLERANCE, foreign_layers, row_error
 from cubin_loader.moe.testing.samples import (
     as_foreign,

@@ -94,7 +94,7 @@ def test_a_stale_or_damaged_file_is_ignored_with_one_warning(experts, caplog, sp
 def test_tactics_are_those_that_can_be_forced(experts, portable_pack):
     fp8 = random_experts(8, 128, 64, device="cpu", scheme="fp8_block")
     listed = moe.tactics(fp8, 5, 2)
-    assert len(listed) == 5 * 6 + 1 + 1 and all(chosen(fp8, 5, force=t) == t for t in listed)
+    assert len(listed) == 5 * 6 + 1 + 2 * 2 and all(chosen(fp8, 5, force=t) == t for t in listed)
     assert len(moe.tactics(experts, 5, 2, pack=portable_pack)) == 4
 
 

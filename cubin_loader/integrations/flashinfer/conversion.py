@@ -9,7 +9,7 @@ import torch
 from cubin_loader import moe
 from cubin_loader.integrations.flashinfer import adapter, cutlass
 from cubin_loader.integrations.flashinfer.arguments import Arguments
-from cubin_loader.moe.formats.conversion import converted
+from cubin_loader.moe.conversion import converted
 
 
 @torch.no_grad()

@@ -14,10 +14,10 @@ from cubin_loader.integrations.flashinfer.weights import Stored, detached
 from cubin_loader.moe.arguments import aligned
 from cubin_loader.moe.experts import Weights
 from cubin_loader.moe.formats.base import E4M3
-from cubin_loader.moe.formats.layouts import lies_readably
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.kernels import PACK
 from cubin_loader.moe.molds import Named, molded
+from cubin_loader.moe.projections import lies_readably
 
 _CONSTANTS = ("alpha", "beta", "limit")
 

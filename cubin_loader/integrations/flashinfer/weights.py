@@ -10,10 +10,10 @@ from torch import Tensor
 from cubin_loader.moe.arguments import aligned
 from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.formats.foreign import BLOCK_BYTES, Foreign, swizzled_bytes
-from cubin_loader.moe.formats.layouts import lies_readably
 from cubin_loader.moe.formats.mxfp4 import Mxfp4
 from cubin_loader.moe.formats.nvfp4 import Nvfp4
 from cubin_loader.moe.formats.table import format_named
+from cubin_loader.moe.projections import lies_readably
 
 _CODE_TYPES = {"dense": torch.bfloat16, "fp8": E4M3}
 

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from cubin_loader import BoundSequence, Input, Kernel
 from cubin_loader.moe.arguments import TYPE_NAMES
-from cubin_loader.moe.formats.layouts import Attributes, Projection
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines.cost import Load, Times
 from cubin_loader.moe.pipelines.request import OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace
+from cubin_loader.moe.projections import Attributes, Projection
 from cubin_loader.moe.routing.launch import NOTHING, router
 from kernel_manifest import KernelEntry
 
@@ -84,7 +84,7 @@ class Pipeline:
     def first_kernel(self, chooser: Chooser) -> Kernel:
         rule, extended = self.request.rule, bool(self.request.extras)
         if rule:
-            return router(chooser, rule, extended)
+            return router(chooser, rule, extended, self.marks["sorted"])
         return chooser.kernel(chooser.choose("assign_identity" if extended else "assign"))
 
     def start(
@@ -96,13 +96,8 @@ class Pipeline:
     ) -> Any:
         """Routes, or takes the given ids."""
         call, rule = self.request.call, self.request.rule
-        rest: tuple[object, ...] = (
-            sort,
-            self.request.placement(),
-            self.request.placing,
-            *conversion,
-        )
-        rest += self.request.extras
+        placement = (self.request.placement(), self.request.placing)
+        rest = (sort, *placement, *conversion, *self.request.extras)
         if call.routing is not None:
             inputs = (OWN.logits, call.routing.bias, OWN.ids_out, None, SCRATCH, rule)
             return self.bind(kernel, *inputs, *rest, grid=grid)

@@ -14,7 +14,7 @@ from cubin_loader.moe.routing.launch import check_slots
 from kernel_manifest import KernelEntry
 
 PIPELINES: tuple[type[Pipeline], ...] = (Grouped, Direct)  # the first serves every call
-_ROUTERS = ("route", "route_extended")  # which every pipeline has
+_ROUTERS = ("route", "route_extended")  # those that can sort serve every pipeline
 
 
 def pipeline_of(entry: KernelEntry) -> type[Pipeline]:
@@ -74,7 +74,8 @@ class Planner:
 
     def _pipeline(self, chooser: Chooser, index: int, preferred: Sequence[str]) -> type[Pipeline]:
         serving = [pipeline for pipeline in PIPELINES if pipeline.serves(self.request)]
-        if forced := {pipeline_of(entry) for entry in chooser.forced if entry.op not in _ROUTERS}:
+        bound = [e for e in chooser.forced if not (e.op in _ROUTERS and e.attributes["sorted"])]
+        if forced := set(map(pipeline_of, bound)):
             return next((p for p in serving if {p} == forced), PIPELINES[0])
         able = {p: gemms for p in serving if all(gemms := self.fitting(chooser, p))}
         for pipeline, gemms in able.items():

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cubin_loader.moe.arguments import MAX_SLOTS
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
-from cubin_loader.moe.formats.layouts import Attributes, Projection, tile_sides
+from cubin_loader.moe.projections import Attributes, Projection, tile_sides
 
 Times = NDArray[numpy.float64]  # in nanoseconds, one for each range
 

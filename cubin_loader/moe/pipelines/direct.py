@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 from cubin_loader import Input
 from cubin_loader.moe.arguments import TYPE_NAMES
-from cubin_loader.moe.formats.layouts import Attributes, Projection
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines.base import Pipeline
 from cubin_loader.moe.pipelines.cost import H100, Load, Times, expert_bytes
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace
+from cubin_loader.moe.projections import Attributes, Projection
 from cubin_loader.moe.routing.launch import chunks_of
 from kernel_manifest import KernelEntry
 

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 from cubin_loader import Input, Kernel, TensorMap, View
 from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
-from cubin_loader.moe.formats.layouts import SWIZZLE, tile_sides
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines import cost
 from cubin_loader.moe.pipelines.base import Pipeline
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace, table_capacity
+from cubin_loader.moe.projections import SWIZZLE, tile_sides
 from cubin_loader.moe.routing.launch import SORT_WARPS, chunks_of
 from kernel_manifest import KernelEntry
 
@@ -71,7 +71,7 @@ class Grouped(Pipeline):
         counters = self._fp8_rows * workspace.rows * ceil_div(sizes.intermediate, FP8_GROUP)
         work = max(tokens * sizes.hidden * self._converts, counters)
         helpers = min(ceil_div(work, self._first_channels), _HELPERS_PER_SM * sms)
-        tables = []
+        tables: list[int] = []
         for name, tile_tokens, columns, cluster, most in self._tiles:
             capacity = table_capacity(workspace.rows, sizes.local, tile_tokens)
             if capacity * columns > _MOST_WORK:

@@ -8,9 +8,9 @@ from torch import Tensor
 from cubin_loader import Gpu, Input, gpu_of
 from cubin_loader.moe.arguments import TYPE_NAMES
 from cubin_loader.moe.call import PLACING, Call, Own
-from cubin_loader.moe.formats.layouts import Projection, projection
 from cubin_loader.moe.formats.states import source_of
 from cubin_loader.moe.pipelines.workspace import Workspace, has_fp8_rows
+from cubin_loader.moe.projections import Projection, projection
 from cubin_loader.moe.routing.launch import extras_of, rule_of
 
 GEMMS = ("gemm1", "gemm2")

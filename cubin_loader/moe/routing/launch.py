@@ -72,14 +72,15 @@ def extras_of(
     return numbers, {"expert_scale": scales, "table": table, "token_ids": token_ids}
 
 
-def router(chooser: Chooser, rule: dict[str, Any], extended: bool) -> Kernel:
+def router(chooser: Chooser, rule: dict[str, Any], extended: bool, sorts: bool = True) -> Kernel:
     in_group = rule["experts"] // rule["groups"]
 
     def spare(entry: KernelEntry) -> float:
         room = int(entry.attributes["experts_per_lane"]) - ceil_div(in_group, rule["group_lanes"])
-        return room if room >= 0 else math.inf
+        return room + bool(entry.attributes["sorted"]) / 2 if room >= 0 else math.inf
 
-    entry = chooser.choose("route_extended" if extended else "route", spare)
+    needs = {"sorted": True} if sorts else {}
+    entry = chooser.choose("route_extended" if extended else "route", spare, **needs)
     if spare(entry) == math.inf:
         most = entry.attributes["experts_per_lane"] * rule["group_lanes"]
         raise ValueError(

@@ -54,7 +54,8 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
     """Raises unless the layer is right, and repeats bit for bit, with this kernel forced."""
     torch.manual_seed(0)
     if kernel.op in _FIRST_OPS:
-        check_placement(kernel.op, pack=pack, force=(kernel.name,))
+        counts = (3, 5) if is_direct(kernel) else (3, 16, 2500)
+        check_placement(kernel.op, counts, pack=pack, force=(kernel.name,))
     attributes, force = kernel.attributes, [kernel.name]
     fused, fp8 = bool(attributes.get("fused_finalize")), bool(attributes.get("fp8_tokens"))
     if attributes.get("weights") == "fp8" and not fp8:  # so that neither GEMM takes FP8 activations
@@ -101,13 +102,13 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
             raise AssertionError(f"{label}: two runs gave different bits")
 
 
-def check_placement(op: str, **options: Any) -> None:
+def check_placement(op: str, token_counts: tuple[int, ...], **options: Any) -> None:
     """Padding, replicas, counts, and shared and identity experts, on a rank with few experts."""
     places = torch.randint(-1, 3, (12, 2), dtype=torch.int32, device="cuda")
     held: dict[str, Any] = {"expert_map": places, "identity_experts": 4 * (op in _EXTENDED)}
     experts = random_experts(5, 256, 128, bias=True, shared_experts=2, **held)
     routing = Routing.renormalize(4)
-    for tokens in (3, 16, 2500):
+    for tokens in token_counts:
         x = torch.randn(tokens, 256, dtype=torch.bfloat16, device="cuda")
         logits, gate = torch.randn(tokens, 12, device="cuda"), torch.randn_like(x[:, 0])
         ids, weights = reference_route(logits, routing)
@@ -141,7 +142,7 @@ def is_direct(kernel: KernelEntry) -> bool:
 
 
 def _cases(kernel: KernelEntry) -> Iterator[Case]:
-    if kernel.op in _FIRST_OPS:
+    if kernel.op in _FIRST_OPS and not is_direct(kernel):
         top2 = Routing(2, "softmax", normalize=True, logit_cap=3.0 * (kernel.op in _EXTENDED))
         for states in ("fp8", "mxfp8", "nvfp4") if kernel.op != "assign_identity" else ():
             yield Case(states, 131, random_experts(8, 416, 64), top2, states)
@@ -162,8 +163,9 @@ def _cases(kernel: KernelEntry) -> Iterator[Case]:
         most = int(kernel.attributes["experts_per_lane"]) * 32
         bias = torch.randn(most, device="cuda") / 10
         grouped = Routing.deepseek_v3(8, groups=8, top_groups=4, bias=bias, scale=2.5)
-        yield Case("groups", 77, random_experts(most, 128, 64), grouped)
-        yield Case("odd count", 5, random_experts(most - 3, 128, 64), Routing.softmax(32))
+        many, few = (4, 1) if is_direct(kernel) else (77, 5)
+        yield Case("groups", many, random_experts(most, 128, 64), grouped)
+        yield Case("odd count", few, random_experts(most - 3, 128, 64), Routing.softmax(32))
         return
     for case in _readable_by(kernel):
         top_k = case.routing.top_k

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from cubin_loader.moe.activation import Activation, Function
 from cubin_loader.moe.call import Call
+from cubin_loader.moe.conversion import converted, real_terms
 from cubin_loader.moe.experts import Experts, Weights
 from cubin_loader.moe.formats.base import E4M3
-from cubin_loader.moe.formats.conversion import converted, real_terms
 from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.weights import Quantized

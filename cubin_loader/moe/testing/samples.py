@@ -117,7 +117,7 @@ def as_foreign(experts: Experts, shuffle: int = 0, blocked: bool = False) -> Exp
             if weights.global_scale is not None:
                 fields["global_scale"] = weights.global_scale[:, 0].contiguous()
         elif scale is not None and scale.shape[1:] == (1, 1):
-            scale, fields["multiplier"] = None, scale.flatten()
+            fields["multiplier"], scale = scale.flatten(), None
         elif scale is not None and scale.shape[1] == n:
             scale = scale[..., 0]
         interleaved = side == "gate_up" and experts.activation.gated and shuffle == 32

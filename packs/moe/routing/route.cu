@@ -241,14 +241,14 @@ __device__ float weight_of(float logit, bool chosen, const Rule& rule, Kind kind
 }
 
 // With no workspace, it only writes `ids_out` and `weights_out`. Each lane looks after at most
-// VALUES experts.
-template <int VALUES, class Kind>
+// VALUES experts. The direct kernels need no sort, and run sooner after a kernel without that code.
+template <int VALUES, bool SORTS, class Kind>
 __device__ __forceinline__ void route_chunk(
     const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
     const Rule& rule, const Sort& sort, const Placement& placement, const PlacementTensors& placing,
     const InputTensors& hidden_states, const Input& input, Kind kind) {
   let_next_kernel_start();
-  if (blockIdx.x >= sort.chunks) {
+  if (SORTS && blockIdx.x >= sort.chunks) {
     wait_for_previous_kernel();
     return InputConverter(input, hidden_states, sort).run(sort, workspace);
   }
@@ -304,10 +304,10 @@ __device__ __forceinline__ void route_chunk(
     if (rule.id_bytes == 8) static_cast<int64_t*>(ids_out)[slot] = id;
   }
   placer.finish();
-  if (workspace) sorter.finish_counting();
+  if (SORTS && workspace) sorter.finish_counting();
 }
 
-template <int VALUES>
+template <int VALUES, bool SORTS>
 __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
     route(const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
           const __grid_constant__ Rule rule, const __grid_constant__ Sort sort,
@@ -315,8 +315,8 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
           const __grid_constant__ PlacementTensors placing,
           const __grid_constant__ InputTensors hidden_states,
           const __grid_constant__ Input input) {
-  route_chunk<VALUES>(logits, bias, ids_out, weights_out, workspace, rule, sort, placement, placing,
-                      hidden_states, input, Usual{});
+  route_chunk<VALUES, SORTS>(logits, bias, ids_out, weights_out, workspace, rule, sort, placement,
+                             placing, hidden_states, input, Usual{});
 }
 
 template <int VALUES>
@@ -328,6 +328,6 @@ __global__ void __launch_bounds__(SORT_THREADS, VALUES > 8 ? 1 : 2)
                    const __grid_constant__ InputTensors hidden_states,
                    const __grid_constant__ Input input, const __grid_constant__ Extras extras,
                    const __grid_constant__ ExtraTensors extra) {
-  route_chunk<VALUES>(logits, bias, ids_out, weights_out, workspace, rule, sort, placement, placing,
-                      hidden_states, input, Extended{extras, extra});
+  route_chunk<VALUES, true>(logits, bias, ids_out, weights_out, workspace, rule, sort, placement,
+                            placing, hidden_states, input, Extended{extras, extra});
 }
