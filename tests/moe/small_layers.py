@@ -26,6 +26,9 @@ for name in pack.preload():
     if weights.endswith("_rows"):
         hidden, intermediate = 224, 96
     shard = {"expert_offset": 1, "total_experts": 5}
+    extended = entry.op.endswith(("_extended", "_identity"))
+    if extended:
+        shard |= {"identity_experts": 1, "shared_experts": 1}
     experts = made(3, hidden, intermediate, dtype, bias=True, scheme=scheme, **shard)
     if weights.endswith(("_rows", "_transposed")):
         experts = as_foreign(experts, 32) if weights.endswith("_rows") else transposed(experts)
@@ -34,8 +37,11 @@ for name in pack.preload():
     for tokens in (17 if entry.op == "scatter" else 1, 10 if "slots" in entry.requires else 411):
         x, logits = torch.randn(tokens, hidden).to("cuda", dtype), torch.randn(tokens, 5).cuda()
         routing = moe.Routing.renormalize(3)
-        if entry.op == "assign":
-            x = random_states("nvfp4", tokens, hidden, swizzled=True)
+        if extended:
+            counts = torch.zeros(5, dtype=torch.int32, device="cuda")
+            options |= {"padding": logits[:, 0] > 1, "shared_gate": x[:, 0], "counts_out": counts}
+        if entry.op.startswith("assign"):
+            x = x if extended else random_states("nvfp4", tokens, hidden, swizzled=True)
             moe.fused_experts(x, *moe.route(logits, routing), experts, **options)
         else:
             moe.fused_moe(x, logits, experts, routing, **options)
