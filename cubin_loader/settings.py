@@ -23,7 +23,7 @@ DEFAULT_TIMEOUT = 60.0
 # another user could put a pack there first.
 NO_CACHE = Path(os.devnull, "no-home")
 _LONGEST_TIMEOUT = 86400.0
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 
@@ -125,7 +125,7 @@ def _path(value: object) -> Path | None:
 
 
 def _switch(name: str, value: object) -> bool:
-    if (switch := _SWITCH.get(str(value or False).lower())) is None:
+    if (switch := SWITCH.get(str(value or False).lower())) is None:
         raise _bad(name, value, "1 or 0")
     return switch
 

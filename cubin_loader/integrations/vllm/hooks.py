@@ -1,0 +1,48 @@
+"""The places where vLLM is made to call us.
+
+vLLM has no registry of MoE back ends. Its way of replacing a layer goes by the class's name, which
+misses the models that have a subclass, such as gpt-oss. So two methods are wrapped.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partialmethod
+from typing import Any
+
+from torch import nn
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from cubin_loader.integrations.vllm import choice, experts
+from cubin_loader.integrations.vllm.setting import VARIABLE, read_setting
+
+
+def install(version: str) -> None:
+    if VARIABLE in envs.environment_variables:
+        return
+    wrappers: dict[tuple[type, str], Callable[..., Any]] = {
+        (RoutedExperts, "_get_quant_method"): _get_quant_method,
+        (BaseModelLoader, "create_model"): _create_model,
+    }
+    originals = {place: getattr(*place) for place in wrappers}
+    for form in (experts.ModularExperts, experts.MonolithicExperts):
+        if inspect.isabstract(form):
+            raise AttributeError(f"its experts need {', '.join(sorted(form.__abstractmethods__))}")
+    for place, wrapper in wrappers.items():
+        setattr(*place, partialmethod(wrapper, originals[place]))
+    # These variables are part of the compile cache's key, and Ray hands them to its workers. A
+    # compiled graph holds the hidden size, which vLLM's own back ends may pad.
+    envs.environment_variables[VARIABLE] = lambda: f"{read_setting()} {version}"
+
+
+def _get_quant_method(layer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    stock, setting = original(layer, *args, **kwargs), read_setting()
+    return choice.decide(layer, stock, setting) if setting.on else stock
+
+
+def _create_model(loader: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    model: nn.Module = original(loader, *args, **kwargs)
+    if (setting := read_setting()).on:
+        choice.report([m for m in model.modules() if isinstance(m, RoutedExperts)], setting)
+    return model

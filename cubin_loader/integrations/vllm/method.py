@@ -1,0 +1,109 @@
+"""Our quantization method: vLLM's own as far as the loading, and ours from there on."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+
+from cubin_loader.integrations.vllm.experts import ModularExperts, MonolithicExperts
+from cubin_loader.integrations.vllm.weights import Binding, intermediate_size
+
+
+class Method:
+    """Comes before vLLM's class, which still makes the parameters that a checkpoint fills."""
+
+    moe: Any
+    moe_kernel: Any
+    experts_cls: Any
+    binding: Binding
+
+    supports_eplb = True
+    skip_forward_padding = has_unpadded_output = False
+
+    def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
+        return hidden_size, intermediate_size(self.moe, self.binding.scheme)
+
+    def create_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(*args, **kwargs)  # type: ignore[misc]
+        self.binding.make_room()
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """Tells the dispatch to leave the hidden states alone. It holds none of the scales."""
+        return FusedMoEQuantConfig.make()
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.binding.hand_over()
+        if self.moe_kernel is not None:  # a reload
+            return
+        self.moe_quant_config = plain = self.get_fused_moe_quant_config(layer)
+        dispatch = maybe_make_prepare_finalize(
+            self.moe,
+            plain,
+            routing_tables=layer._expert_routing_tables(),
+            allow_new_interface=True,
+            use_monolithic=self.experts_cls.is_monolithic(),
+        )
+        experts = self.experts_cls(self.moe, plain, self.binding)
+        experts.preload(self.moe.max_num_tokens * dispatch.num_dispatchers() * self.moe.pcp_size)
+        self.moe_kernel = FusedMoEKernel(dispatch, experts)
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any,
+        shared_experts_input: Tensor | None,
+    ) -> Any:
+        return self.moe_kernel.apply(
+            x,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+            **_common_arguments(layer),
+        )
+
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Any:
+        return self.moe_kernel.apply_monolithic(
+            x,
+            router_logits=router_logits,
+            routing_sink=layer.routing_sink,
+            **_common_arguments(layer),
+        )
+
+
+def taken_over(stock: Any, binding: Binding) -> Method:
+    """With all that vLLM's method has learnt of the checkpoint."""
+    ours: Method = object.__new__(_subclass(stock.__class__))
+    vars(ours).update(
+        vars(stock),
+        binding=binding,
+        experts_cls=ModularExperts if binding.rule is None else MonolithicExperts,
+        supports_pre_processed_weights=False,
+        use_global_sf=False,  # or the loader keeps other ranks' activation scales
+    )
+    return ours
+
+
+@cache
+def _subclass(stock: type) -> type:
+    """With the same name, since vLLM's loaders go by that."""
+    return type(stock.__name__, (Method, stock), {"__module__": __name__})
+
+
+def _common_arguments(layer: Any) -> dict[str, Any]:
+    return {
+        "w1": layer.w13_weight,
+        "w2": layer.w2_weight,
+        "activation": layer.activation,
+        "global_num_experts": layer.global_num_experts,
+        "expert_map": layer.expert_map,
+        "apply_router_weight_on_input": layer.apply_router_weight_on_input,
+    }

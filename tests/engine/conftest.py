@@ -1,0 +1,67 @@
+import logging
+import os
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+import torch
+import vllm_checkpoints
+import vllm_environment
+from support import on_cpu
+
+from cubin_loader import Gpu, moe
+
+if find_spec("vllm"):
+    os.environ.update(vllm_environment.VARIABLES)
+    if not torch.cuda.is_available():
+        import vllm_posing
+
+        vllm_posing.install()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives a model, and the folder that holds it in a scheme."""
+
+    @cache
+    def written(architecture, scheme, layers=1, seed=0):
+        model = vllm_checkpoints.random_model(architecture, layers, seed)
+        folder = tmp_path_factory.mktemp(f"{architecture}-{scheme}-")
+        return model, vllm_checkpoints.write(folder, model, scheme)
+
+    return written
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    """Turns the plugin on, through its entry point. Call it to change the setting."""
+    from vllm import plugins
+
+    from cubin_loader.integrations.vllm import choice
+
+    def set_to(value):
+        monkeypatch.setenv("CUBIN_LOADER_VLLM", value)
+        monkeypatch.setattr(plugins, "plugins_loaded", False)
+        plugins.load_general_plugins()
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(choice, "gpu_of", lambda: Gpu("9.0"))
+    set_to("strict")
+    torch.manual_seed(0)
+    return set_to
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """With no GPU, the reference takes their place."""
+    if not torch.cuda.is_available():
+        on_cpu.install(monkeypatch)
+        monkeypatch.setattr(moe.Layer, "preload", lambda *_, **__: [])
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """The plugin's lines. vLLM's loggers do not reach pytest's."""
+    lines, log = [], logging.getLogger("vllm.cubin_loader")
+    monkeypatch.setattr(log, "handle", lambda record: lines.append(record.getMessage()))
+    return lines

@@ -1,0 +1,257 @@
+"""Real engines on a GPU, with nothing stubbed. They all start together, each in its own process.
+
+Each leaves its log in pytest's temporary folder. ENGINE_SECONDS is how long they may take.
+"""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import requests
+import torch
+import vllm_engine
+from vllm_checkpoints import VOCABULARY
+
+pytestmark = [pytest.mark.hopper, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+
+LAYERS = 4
+CASES = [
+    "qwen3-bf16",
+    "qwen3-fp8_block",
+    "qwen3-fp8_tensor",
+    "qwen3-compressed_fp8_channel",
+    "qwen3-modelopt_fp8",
+    "deepseek-fp8_block",
+    "qwen3-compressed_int4",
+    "qwen3-compressed_nvfp4",
+    "qwen3-modelopt_nvfp4",
+    "gpt_oss-mxfp4",
+]
+COMPILED = {"qwen3-compressed_nvfp4": "strict", "qwen3-fp8_block": "strict,modular"}
+SERVED = "qwen3-compressed_nvfp4"
+PLACES = [
+    (0, 0),
+    (1, 1),
+    (0, 2),
+    (3, 3),
+    (5, 8),
+    (20, 39),
+]  # how many others come first, of how many
+SAME_MODEL = 0.25  # a bound on `distance`; with another seed it is about 2
+
+OUR_GEMMS = re.compile(r"hopper(::|4)gemm|direct(::|4)gemv")
+THEIR_GEMMS = re.compile(r"fused_moe_kernel|marlin_moe|GroupProblemShape")
+
+
+def twin(case):
+    """The same model, in a scheme that vLLM gives to another of its back ends."""
+    architecture, scheme = case.split("-")
+    return f"{architecture}-{'compressed_int4' if scheme == 'bf16' else 'bf16'}"
+
+
+class Engine:
+    def __init__(self, folder, command, variables, deadline):
+        self.folder, self.deadline = folder, deadline
+        with (folder / "engine.log").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, command)],
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | variables,
+                cwd=folder,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
+
+    @property
+    def log(self):
+        return (self.folder / "engine.log").read_text(errors="replace")
+
+    def fail(self, what):
+        state = "still running" if self.process.poll() is None else "stopped"
+        pytest.fail(f"{self.folder.name} ({state}) {what}:\n{self.log[-1500:]}", pytrace=False)
+
+    def wait_for(self, what, attempt):
+        while True:
+            over = self.process.poll() is not None or time.monotonic() > self.deadline
+            with suppress(OSError, KeyError, ValueError):
+                return attempt()
+            if over:
+                self.fail(f"gave no {what!r}")
+            time.sleep(0.25)
+
+    def __getitem__(self, step):
+        return self.wait_for(
+            step, lambda: json.loads((self.folder / "RESULT.json").read_text())[step]
+        )
+
+    def stop(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def engines(checkpoint, tmp_path_factory, port):
+    root, started = tmp_path_factory.mktemp("engines"), {}
+    deadline = time.monotonic() + float(os.environ.get("ENGINE_SECONDS", 900))
+
+    def folder_of(case, seed=0):
+        return str(checkpoint(*case.split("-"), LAYERS, seed)[1])
+
+    def start(name, command, setting, **variables):
+        (root / name).mkdir(exist_ok=True)
+        variables |= {"CUBIN_LOADER_VLLM": setting}
+        started[name] = Engine(root / name, command, variables, deadline)
+
+    def run(name, model, setting, options, task="agreement", variables=(), **more):
+        (root / name).mkdir()
+        job = {"model": model, "task": task, "options": options, **more}
+        (path := root / name / "JOB.json").write_text(json.dumps(job))
+        variables = dict(variables, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        start(name, [vllm_engine.__file__, path], setting, **variables)
+        if options.get("enforce_eager"):  # the compiled ones take longest
+            os.setpriority(os.PRIO_PROCESS, started[name].process.pid, 5)
+
+    try:
+        for case, setting in COMPILED.items():
+            graphs = {
+                "cudagraph_mode": "FULL_AND_PIECEWISE",
+                "cudagraph_capture_sizes": [1, 4, 16, 32],
+            }
+            options = {"compilation_config": graphs, "enable_sleep_mode": True}
+            options["kv_cache_memory_bytes"] = 6 << 30  # more than the others can take meanwhile
+            more = {"reload": folder_of(case), "lock": str(root / "sleep.lock")}
+            run(f"compiled-{case}", folder_of(case, 1), setting, options, "lifecycle", **more)
+        _add_tokenizer(Path(folder_of(SERVED)))
+        command = ["-m", "vllm.entrypoints.cli.main", "serve", folder_of(SERVED), "--enforce-eager"]
+        command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=small"]
+        for name in ("max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization"):
+            command += [f"--{name.replace('_', '-')}={vllm_engine.OPTIONS[name]}"]
+        start("server", command, "1")
+        eager = {"enforce_eager": True}
+        for case in dict.fromkeys([*reversed(CASES), *map(twin, CASES)]):
+            # vLLM's first choice for MXFP4 needs the very Triton that it was released with.
+            backend = {"moe_backend": "marlin"} if "mxfp4" in case else {}
+            run(f"stock-{case}", folder_of(case), "0", eager | backend)
+        for case in CASES:
+            run(f"ours-{case}", folder_of(case), "strict", eager)
+        fixed, options = {"VLLM_BATCH_INVARIANT": "1"}, eager | {"attention_backend": "FLASH_ATTN"}
+        run("invariant", folder_of(CASES[0]), "strict", options, "invariance", fixed, places=PLACES)
+        yield started
+    finally:
+        for engine in started.values():
+            engine.stop()
+
+
+def _add_tokenizer(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w2"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w1"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def distance(first, second):
+    """The mean difference of log-probabilities."""
+    return (torch.tensor(first) - torch.tensor(second)).abs().mean().item()
+
+
+def launches(profile, pattern):
+    return sum(count for name, count in profile.items() if pattern.search(name))
+
+
+def noise(engines, case):
+    """Between two of vLLM's own back ends."""
+    return distance(*(engines[f"stock-{each}"]["scores"] for each in (case, twin(case))))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_our_kernels_ran_and_vllms_did_not(engines, case):
+    ours = engines[f"ours-{case}"]
+    assert "model.layers.{0-3}.mlp.experts: ours (" in ours.log
+    assert launches(ours["profile"], OUR_GEMMS) >= 2 * LAYERS * 3, ours["profile"]
+    assert launches(ours["profile"], THEIR_GEMMS) == 0
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_log_probabilities_agree_as_those_of_two_of_vllms_back_ends_do(engines, case):
+    """A checkpoint and its twin hold the same numbers, so only the kernels differ."""
+    ours, between = engines[f"ours-{case}"], noise(engines, case)
+    to = [distance(ours["scores"], engines[f"stock-{c}"]["scores"]) for c in (case, twin(case))]
+    print(
+        f"{case}: ours to stock {to[0]:.4f}, to its twin {to[1]:.4f}, between those {between:.4f}"
+    )
+    assert launches(engines[f"stock-{case}"]["profile"], OUR_GEMMS) == 0
+    # Two back ends that each round to FP8 in their own way lie 1.41 times as far apart as either
+    # does from one that does not round.
+    assert min(to) < 1.25 * between and to[0] < 1.75 * between
+
+
+@pytest.mark.parametrize("case", COMPILED)
+def test_compiled_with_full_and_piecewise_graphs(engines, case):
+    engine = engines[f"compiled-{case}"]
+    first, profile = engine["at first"], engine["profile"]
+    drift = distance(first["decoded"], first["rescored"])
+    print(f"{case}: decoded to rescored {drift:.4f}; {engine['seconds to start']:.0f} s to start")
+    assert drift < SAME_MODEL
+    assert launches(profile, OUR_GEMMS) >= 2 * LAYERS * 3 and not launches(profile, THEIR_GEMMS)
+    assert launches(profile, re.compile("GraphLaunch")) >= 2 + LAYERS, profile
+
+
+@pytest.mark.parametrize("case", COMPILED)
+def test_a_reload_reaches_the_captured_graphs(engines, case):
+    engine, fresh = engines[f"compiled-{case}"], engines[f"ours-{case}"]["scores"]
+    before, after = (distance(engine[step]["scores"], fresh) for step in ("at first", "reloaded"))
+    drift = distance(engine["reloaded"]["decoded"], engine["reloaded"]["rescored"])
+    print(f"{case}: to a fresh engine {before:.4f}, then {after:.4f}; drift {drift:.4f}")
+    assert after < SAME_MODEL < before / 4 and drift < SAME_MODEL
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("case", COMPILED)
+def test_sleep_changes_no_bit(engines, case, level):
+    engine = engines[f"compiled-{case}"]
+    assert engine[f"after sleep {level}"] == engine["reloaded"]
+
+
+def test_batch_invariance(engines):
+    engine = engines["invariant"]
+    alone, *among_others = engine["runs"]
+    assert among_others == [alone] * len(among_others)
+    assert launches(engine["profile"], OUR_GEMMS) >= 2 * LAYERS * 3
+
+
+def test_vllm_serve_answers(engines, port):
+    server, url, [tokens] = (
+        engines["server"],
+        f"http://127.0.0.1:{port}",
+        vllm_engine.prompts(1, 96),
+    )
+    server.wait_for("health", lambda: requests.get(f"{url}/health", timeout=5).raise_for_status())
+    request = {"model": "small", "prompt": " ".join(f"w{token}" for token in tokens)}
+    request |= {"max_tokens": 8, "ignore_eos": True, "temperature": 0, "prompt_logprobs": 0}
+    answer = requests.post(f"{url}/v1/completions", json=request, timeout=60)
+    assert answer.status_code == 200, answer.text
+    [choice], usage = answer.json()["choices"], answer.json()["usage"]
+    assert usage["completion_tokens"] == 8 and choice["text"].strip().startswith("w")
+    assert "model.layers.{0-3}.mlp.experts: ours (NVFP4, fused routing)" in server.log
+    steps = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
+    scores = [step[str(token)]["logprob"] for token, step in steps]
+    assert distance(scores, engines[f"ours-{SERVED}"]["scores"][0]) < SAME_MODEL

@@ -1,0 +1,249 @@
+"""vLLM's own loaders and layers, from a checkpoint on disk. With a GPU, our kernels run."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
+
+import torch
+from vllm_checkpoints import EXPERTS, SCHEMES, TOP_K
+from vllm_layers import DEVICE, as_rank, create, error, expected, load, states, tolerance
+
+from cubin_loader import moe
+from cubin_loader.moe import arguments
+from cubin_loader.runtime import loading
+
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
+computing = pytest.mark.usefixtures("kernels")
+
+CASES = [("qwen3", scheme) for scheme in SCHEMES if scheme != "mxfp4"]
+CASES += [("deepseek", "fp8_block"), ("deepseek", "compressed_nvfp4")]
+CASES += [("gpt_oss", "bf16"), ("gpt_oss", "mxfp4")]
+# vLLM's own loaders cannot reload these two, on any back end.
+RELOADABLE = [
+    c for c in CASES if c not in (("qwen3", "compressed_fp8_tensor"), ("gpt_oss", "bf16"))
+]
+KINDS = ["bf16", "fp8_block", "modelopt_fp8", "compressed_int4", "compressed_nvfp4"]
+FORMS = {"strict": "MonolithicExperts", "strict,modular": "ModularExperts"}
+
+both_forms = pytest.mark.parametrize("setting", FORMS)
+
+
+def places(layer):
+    return {name: (p.data_ptr(), p.shape, p.dtype) for name, p in layer.named_parameters()}
+
+
+@computing
+@both_forms
+@pytest.mark.parametrize(("architecture", "scheme"), CASES)
+def test_a_checkpoint_gives_its_model(plugin, checkpoint, architecture, scheme, setting):
+    plugin(setting)
+    model, folder = checkpoint(architecture, scheme)
+    loaded = load(folder)
+    assert loaded.form == FORMS[setting]
+    for tokens in (1, 37) if DEVICE == "cpu" else (1, 3, 37, 700):
+        x = states(model, tokens)
+        before = x.clone()
+        assert error(loaded(x), expected(model, loaded, x)) < tolerance(scheme), tokens
+        assert torch.equal(x, before)  # the shared experts read it too
+
+
+@computing
+@pytest.mark.parametrize(("architecture", "scheme"), RELOADABLE)
+def test_a_reload_writes_in_place(checkpoint, architecture, scheme):
+    loaded = load(checkpoint(architecture, scheme)[1])
+    model, folder = checkpoint(architecture, scheme, seed=1)
+    before, x = places(loaded.layer), states(model, 9)
+    loaded(x)
+    loaded.reload(folder)
+    assert places(loaded.layer) == before
+    assert error(loaded(x), expected(model, loaded, x)) < tolerance(scheme)
+
+
+@computing
+@pytest.mark.parametrize("scheme", [*KINDS, "modelopt_nvfp4"])
+def test_the_parameters_are_the_only_copy(checkpoint, scheme):
+    """Rebalancing moves experts through `get_expert_weights`, and tells nobody."""
+    model, folder = checkpoint("qwen3", scheme)
+    loaded, x = load(folder), states(model, 9)
+    before, order = loaded(x), torch.arange(EXPERTS, device=DEVICE).roll(5)
+    for rows in (*loaded.layer.get_expert_weights(), loaded.block.gate.weight):
+        rows.data.view(torch.uint8).copy_(rows.data.view(torch.uint8)[order])
+    assert error(loaded(x), before) < 0.005
+
+    stored = sum(p.untyped_storage().nbytes() for p in loaded.layer.parameters())
+    bits = 16 if scheme == "bf16" else 8 if "fp8" in scheme else 4.5
+    assert stored < 1.03 * sum(m.integers.numel() for m in model.experts[0]) * bits / 8
+    alive = [weakref.ref(p.untyped_storage()) for p in loaded.layer.parameters()]
+    loaded.layer._parameters.clear()
+    del rows
+    gc.collect()
+    assert [each() for each in alive] == [None] * len(alive)
+
+
+@computing
+@pytest.mark.parametrize("case", [c for c in CASES if "int4" in c[1] or "fp4" in c[1]], ids=str)
+def test_4_bit_weights_are_repacked_where_they_were_loaded(checkpoint, case):
+    made = create(checkpoint(*case)[1], load_format="dummy")
+    large = [p for p in made.layer.parameters() if p.ndim == 3]
+    before = {p.untyped_storage().data_ptr() for p in large}
+    made.layer.quant_method.process_weights_after_loading(made.layer)
+    assert len(large) == 4 and before == {
+        made.layer.w13_weight.data_ptr(),
+        made.layer.w2_weight.data_ptr(),
+    }
+
+
+@computing
+@pytest.mark.parametrize("scheme", ["compressed_nvfp4", "modelopt_nvfp4", "compressed_int4"])
+def test_dummy_weights_load(checkpoint, scheme):
+    assert load(checkpoint("qwen3", scheme)[1], load_format="dummy").form == FORMS["strict"]
+
+
+@computing
+@pytest.mark.parametrize("scheme", ["bf16", "fp8_block", "compressed_int4"])
+def test_fp16(checkpoint, scheme):
+    model, folder = checkpoint("qwen3", scheme)
+    loaded, x = load(folder, dtype="float16"), states(model, 9).half()
+    assert error(loaded(x), expected(model, loaded, x)) < tolerance(scheme)
+
+
+@computing
+@pytest.mark.parametrize(
+    ("architecture", "scheme"), [*[("qwen3", kind) for kind in KINDS], ("gpt_oss", "mxfp4")]
+)
+def test_tensor_parallel_ranks_sum_to_the_layer(monkeypatch, checkpoint, architecture, scheme):
+    model, folder = checkpoint(architecture, scheme)
+    x, total = states(model, 9), 0
+    for rank in range(2):
+        as_rank(monkeypatch, tp_size=2, tp_rank=rank)
+        loaded = load(folder)
+        with monkeypatch.context() as patch:  # a reload starts from memory that may hold anything
+            patch.setattr(torch, "empty_strided", _dirty(torch.empty_strided))
+            loaded.reload(folder)
+        total += loaded(x).float()
+    assert error(total, expected(model, loaded, x)) < tolerance(scheme)
+
+
+def _dirty(empty):
+    def made(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        tensor.untyped_storage().fill_(255)
+        return tensor
+
+    return made
+
+
+@computing
+@both_forms
+@pytest.mark.parametrize("scheme", KINDS)
+def test_expert_parallel_ranks_sum_to_the_layer(plugin, monkeypatch, checkpoint, scheme, setting):
+    plugin(setting)
+    model, folder = checkpoint("qwen3", scheme)
+    x, total = states(model, 9), 0
+    for rank in range(3):  # so they hold 6, 5 and 5
+        as_rank(monkeypatch, use_ep=True, ep_size=3, ep_rank=rank)
+        loaded = load(folder)
+        assert loaded.form == FORMS[setting] and len(loaded.layer.w2_weight) == 5 + (rank == 0)
+        total += loaded(x).float()
+    assert error(total, expected(model, loaded, x)) < tolerance(scheme)
+
+
+@computing
+def test_behind_the_data_parallel_dispatch(monkeypatch, checkpoint):
+    """vLLM's own dispatch class, over a stand-in for the wire. Both ranks have the same tokens."""
+    from vllm.model_executor.layers.fused_moe import all2all_utils
+    from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
+
+    wire = SimpleNamespace(
+        world_size=2,
+        dispatch=lambda *tensors, **_: [torch.cat((each, each)) for each in tensors],
+        allocate_combine_input=lambda *_, **__: None,
+        combine_into_output=lambda rows, out, **_: out.copy_(rows[len(out) :]),
+    )
+    monkeypatch.setattr(naive_dp_ep, "get_ep_group", lambda: wire)
+    monkeypatch.setattr(all2all_utils, "get_ep_all2all_manager", lambda: wire)
+    model, folder = checkpoint("qwen3", "compressed_nvfp4")
+    x, total = states(model, 9), 0
+    for rank in range(2):
+        as_rank(monkeypatch, use_ep=True, ep_size=2, ep_rank=rank, dp_size=2, dp_rank=rank)
+        loaded = load(folder)
+        total += loaded(x).float()
+    dispatch = loaded.layer.quant_method.moe_kernel.prepare_finalize
+    assert isinstance(dispatch, naive_dp_ep.MoEPrepareAndFinalizeNaiveDPEPModular)
+    assert error(total, expected(model, loaded, x)) < 0.01
+
+
+@computing
+@both_forms
+def test_padding_rows_touch_no_expert(plugin, checkpoint, setting):
+    plugin(setting)
+    model, folder = checkpoint("qwen3", "bf16")
+    loaded, x = load(folder), states(model, 16)
+    padding = torch.arange(16, device=DEVICE) >= 9
+    out = loaded(x, padding)
+    assert error(out[:9], expected(model, loaded, x)[:9]) < 0.01 and not out[9:].any()
+    assert not loaded(x, torch.ones_like(padding)).any()  # as while a graph is captured
+
+
+@computing
+def test_a_mask_of_other_rows_is_not_used(checkpoint):
+    model, folder = checkpoint("qwen3", "bf16")
+    loaded, x = load(folder), states(model, 4)
+    assert torch.equal(loaded(x, torch.ones(8, dtype=torch.bool, device=DEVICE)), loaded(x))
+
+
+@computing
+def test_the_chosen_experts_can_be_captured(checkpoint):
+    from vllm.model_executor.layers.fused_moe import routed_experts_capturer
+
+    model, folder = checkpoint("qwen3", "bf16")
+    loaded, x, seen = load(folder), states(model, 5), {}
+    capturer = SimpleNamespace(capture=seen.__setitem__)
+    routed_experts_capturer.bind_routed_experts_capturer(loaded.model, capturer)
+    loaded(x)
+    ids, _ = moe.reference_route(loaded.block.gate(x)[0], moe.Routing.renormalize(TOP_K))
+    assert seen[0].tolist() == ids.tolist()
+
+
+@computing
+@both_forms
+def test_no_smaller_batch_outgrows_the_locked_workspace(plugin, checkpoint, setting):
+    from vllm.v1.worker.workspace import lock_workspace
+
+    plugin(setting)
+    model, folder = checkpoint("qwen3", "fp8_block")
+    loaded = load(folder)
+    loaded(states(model, 40))
+    lock_workspace()
+    for tokens in (1, 2, 17, 39):
+        assert loaded(states(model, tokens)).isfinite().all()
+    with pytest.raises(AssertionError, match="Workspace is locked"):
+        loaded(states(model, 80))
+
+
+@pytest.mark.recorded
+@both_forms
+@pytest.mark.parametrize("invariant", "01")
+@pytest.mark.parametrize("scheme", ["bf16", "modelopt_fp8"])
+def test_real_launches_load_no_kernel_after_start_up(
+    plugin, monkeypatch, checkpoint, driver, tensors, scheme, invariant, setting
+):
+    plugin(setting)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    monkeypatch.setattr(arguments, "device_index", lambda name, tensor: 0)
+    monkeypatch.setattr(loading, "_libraries", {})
+    monkeypatch.setattr(loading, "_kernels", {})
+    model, folder = checkpoint("qwen3", scheme)
+    loaded = load(folder, max_num_batched_tokens=600)
+    images = len(driver.images)
+    loaded.block.gate.forward = lambda x: (x[:, :EXPERTS].clone(), None)  # it may need Triton
+    for tokens in (1, 2, 4, 9, 33, 128, 300, 600):
+        x, padding = states(model, tokens), torch.zeros(tokens, dtype=torch.bool)
+        loaded(x, padding)
+    gemms = {each.symbol for each in driver.launches if "gem" in each.symbol}
+    assert len(driver.images) == images and len(gemms) >= 2
+    assert any("direct" in symbol for symbol in gemms) == (invariant == "0")

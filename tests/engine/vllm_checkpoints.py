@@ -1,0 +1,325 @@
+"""Small random models on disk, in every scheme.
+
+An expert's weight is a small integer times a short scale, which each scheme holds exactly. So one
+architecture and seed is the same model in all of them, and its BF16 weights judge the others.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from safetensors.torch import save_file
+
+E4M3 = torch.float8_e4m3fn
+VOCABULARY, EXPERTS, TOP_K = 512, 16, 4
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+_COMMON = {
+    "dtype": "bfloat16",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 512,
+    "intermediate_size": 256,
+    "hidden_act": "silu",
+    "num_experts_per_tok": TOP_K,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+CONFIGS = {
+    "qwen3": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "moe_intermediate_size": 256,
+        "num_experts": EXPERTS,
+        "norm_topk_prob": True,
+        "head_dim": 64,
+    },
+    "deepseek": {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "moe_intermediate_size": 256,
+        "n_routed_experts": EXPERTS,
+        "n_shared_experts": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 0,
+        "moe_router_dtype": "float32",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": 128,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+    # As in the real one, vLLM's kernels need these sizes padded, and two ranks cut a group of 32.
+    "gpt_oss": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "hidden_size": 576,
+        "intermediate_size": 288,
+        "num_local_experts": EXPERTS,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "max_position_embeddings": 131072,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One projection of all experts: `integers * 2 ** powers * factor`."""
+
+    integers: torch.Tensor  # [experts, n, k], from -3 to 3
+    powers: torch.Tensor  # [experts, n, k], the same along each 128 of k
+    factor: torch.Tensor  # [experts, 1, 1]
+
+    @property
+    def values(self):
+        return self.integers * self.powers.exp2() * self.factor
+
+    def in_groups(self, size):
+        """Codes of up to 6, and a scale for each group that leaves out the factor."""
+        experts, n, k = self.integers.shape
+        doubled = torch.randint(2, (experts, n, k // size))
+        codes = self.integers * doubled.exp2().repeat_interleave(size, 2)
+        return codes, (self.powers[..., ::size] - doubled).exp2()
+
+
+@dataclass(frozen=True)
+class Model:
+    config: dict
+    others: dict  # every tensor but the routed experts' weights
+    experts: list  # for each layer, a Matrix for each of PROJECTIONS
+
+
+@cache
+def random_model(architecture, layers=1, seed=0):
+    torch.manual_seed(seed)
+    config = _COMMON | CONFIGS[architecture] | {"num_hidden_layers": layers}
+    hidden = config["hidden_size"]
+    width = config.get("moe_intermediate_size", config["intermediate_size"])
+    others = {
+        "model.embed_tokens.weight": torch.randn(VOCABULARY, hidden),
+        "model.norm.weight": torch.ones(hidden),
+        "lm_head.weight": 2 * _linear(VOCABULARY, hidden),
+    }
+    experts = []
+    for layer in range(layers):
+        block = _BLOCKS[architecture](config, hidden, width)
+        block |= {f"{norm}_layernorm.weight": torch.ones(hidden) for norm in _NORMS}
+        others |= {f"model.layers.{layer}.{name}": tensor for name, tensor in block.items()}
+        quarters = 1 if architecture == "gpt_oss" else 4  # MXFP4 has only powers of two
+        first, second = (1 + torch.randint(quarters, (EXPERTS, 1, 1)) / 4 for _ in range(2))
+        shapes = ((width, hidden, first), (width, hidden, first), (hidden, width, second))
+        experts.append([_matrix(*shape) for shape in shapes])
+    others = {name: t if "e_score" in name else t.bfloat16() for name, t in others.items()}
+    return Model(config, others, experts)
+
+
+def write(folder, model, scheme, **changes):
+    """`changes` are to the configuration."""
+    torch.manual_seed(0)
+    tensors, (encode, quantization) = dict(model.others), SCHEMES[scheme]
+    for layer, matrices in enumerate(model.experts):
+        prefix = f"model.layers.{layer}.mlp.experts"
+        if model.config["model_type"] == "gpt_oss":
+            tensors |= {f"{prefix}.{k}": t for k, t in _gpt_oss_experts(matrices, scheme).items()}
+            continue
+        for projection, matrix in zip(PROJECTIONS, matrices, strict=True):
+            for name, stacked in encode(matrix, projection).items():
+                for expert, tensor in enumerate(stacked):
+                    tensors[f"{prefix}.{expert}.{projection}.{name}"] = tensor.clone()
+    config = dict(model.config)
+    if quantization:
+        plain = [name.removesuffix(".weight") for name, t in model.others.items() if t.ndim == 2]
+        key = "modules_to_not_convert" if quantization["quant_method"] == "fp8" else "ignore"
+        config["quantization_config"] = quantization | {key: plain}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def _matrix(n, k, factor):
+    powers = torch.randint(-6, -4, (EXPERTS, n, -(-k // 128))).repeat_interleave(128, 2)[..., :k]
+    return Matrix(torch.randint(-3, 4, (EXPERTS, n, k)).float(), powers.float(), factor)
+
+
+def _linear(n, k):
+    return torch.randn(n, k) / k**0.5
+
+
+def _attention(config, hidden):
+    queries, keys = (config[f"num_{kind}_heads"] * 64 for kind in ("attention", "key_value"))
+    shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
+    shapes["o"] = (hidden, queries)
+    return {f"self_attn.{name}_proj.weight": _linear(*shape) for name, shape in shapes.items()}
+
+
+def _qwen3(config, hidden, width):
+    norms = {f"self_attn.{name}_norm.weight": torch.ones(64) for name in "qk"}
+    return _attention(config, hidden) | norms | {"mlp.gate.weight": _linear(EXPERTS, hidden)}
+
+
+def _deepseek(config, hidden, width):
+    shapes = {
+        "self_attn.q_a_proj": (128, hidden),
+        "self_attn.q_b_proj": (16 * 192, 128),
+        "self_attn.kv_a_proj_with_mqa": (512 + 64, hidden),
+        "self_attn.kv_b_proj": (16 * 256, 512),
+        "self_attn.o_proj": (hidden, 16 * 128),
+        "mlp.gate": (EXPERTS, hidden),
+        "mlp.shared_experts.gate_proj": (width, hidden),
+        "mlp.shared_experts.up_proj": (width, hidden),
+        "mlp.shared_experts.down_proj": (hidden, width),
+    }
+    return {f"{name}.weight": _linear(*shape) for name, shape in shapes.items()} | {
+        "self_attn.q_a_layernorm.weight": torch.ones(128),
+        "self_attn.kv_a_layernorm.weight": torch.ones(512),
+        "mlp.gate.e_score_correction_bias": torch.randn(EXPERTS) / 10,
+    }
+
+
+def _gpt_oss(config, hidden, width):
+    linears = _attention(config, hidden) | {"mlp.router.weight": _linear(EXPERTS, hidden)}
+    biases = {k.replace("weight", "bias"): torch.randn(len(t)) / 10 for k, t in linears.items()}
+    return (linears | biases) | {
+        "self_attn.sinks": torch.randn(config["num_attention_heads"]),
+        "mlp.experts.gate_up_proj_bias": torch.randn(EXPERTS, 2 * width) / 4,
+        "mlp.experts.down_proj_bias": torch.randn(EXPERTS, hidden) / 4,
+    }
+
+
+_NORMS = ("input", "post_attention")
+_BLOCKS = {"qwen3": _qwen3, "deepseek": _deepseek, "gpt_oss": _gpt_oss}
+
+
+def _gpt_oss_experts(matrices, scheme):
+    def joined(gate, up, down):
+        return {"gate_up_proj": torch.stack((gate, up), 2).flatten(1, 2), "down_proj": down}
+
+    if scheme == "bf16":
+        return {name: t.mT for name, t in joined(*(m.values.bfloat16() for m in matrices)).items()}
+    codes, scales = zip(*(matrix.in_groups(32) for matrix in matrices), strict=True)
+    blocks = joined(*(_e2m1(each).unflatten(2, (-1, 16)) for each in codes))
+    powers = joined(*((each.log2() + 127).to(torch.uint8) for each in scales))
+    named = {"blocks": blocks, "scales": powers}
+    return {f"{name}_{kind}": t for kind, both in named.items() for name, t in both.items()}
+
+
+def _nibbles(codes):
+    return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
+
+
+def _e2m1(values):
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    return _nibbles(torch.bucketize(values.abs(), sizes) + 8 * (values < 0))
+
+
+def _fp8(scale_name, rows, columns, static=False):
+    """With a scale for each `rows` by `columns`; None is all of them."""
+
+    def encode(matrix, projection):
+        _, n, k = matrix.integers.shape
+        down, across = rows or n, columns or k
+        scale = torch.randint(-11, -7, (EXPERTS, n // down, k // across)).exp2() * matrix.factor
+        spread = scale.repeat_interleave(down, 1).repeat_interleave(across, 2)
+        named = {"weight": (matrix.values / spread).to(E4M3)}
+        named[scale_name] = scale if rows else scale.flatten()
+        reach = 64 if projection == "down_proj" else 8
+        return named | ({"input_scale": torch.full((EXPERTS,), reach / 448)} if static else {})
+
+    return encode
+
+
+def _int4(group):
+    def encode(matrix, projection):
+        codes, scale = matrix.in_groups(group)
+        return {
+            "weight_packed": _nibbles(codes.long() + 8).view(torch.int32),
+            "weight_scale": (scale * matrix.factor).bfloat16(),
+            "weight_shape": torch.tensor(codes.shape[1:]).expand(EXPERTS, 2),
+        }
+
+    return encode
+
+
+def _nvfp4(compressed, up_apart=False):
+    def encode(matrix, projection):
+        codes, scale = matrix.in_groups(16)
+        shift = 2.0 ** (10 if up_apart and projection == "up_proj" else 12)
+        scale, overall = (scale * shift).to(E4M3), matrix.factor.flatten() / shift
+        if compressed:
+            named = {"weight_packed": _e2m1(codes), "weight_global_scale": 1 / overall[:, None]}
+            return named | {"weight_scale": scale, "input_global_scale": torch.ones(EXPERTS, 1)}
+        named = {"weight": _e2m1(codes), "weight_scale_2": overall}
+        return named | {"weight_scale": scale, "input_scale": torch.ones(EXPERTS)}
+
+    return encode
+
+
+def compressed(format, weights, inputs=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": format,
+        "config_groups": {"group_0": group},
+    }
+
+
+def _compressed_fp8(weights, inputs):
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
+    return compressed("float-quantized", fp8 | weights, fp8 | inputs)
+
+
+INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 128}
+_FP4 = INT4 | {"type": "float", "strategy": "tensor_group", "group_size": 16}
+_NVFP4 = compressed("nvfp4-pack-quantized", _FP4, _FP4 | {"dynamic": "local"})
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+
+# For each: what it stores of a projection, and its `quantization_config`.
+SCHEMES = {
+    "bf16": (lambda matrix, projection: {"weight": matrix.values.bfloat16()}, None),
+    "fp8_block": (_fp8("weight_scale_inv", 128, 128), _FP8 | {"weight_block_size": [128, 128]}),
+    "fp8_tensor": (_fp8("weight_scale", None, None), _FP8),
+    "fp8_static": (_fp8("weight_scale", None, None, True), _FP8 | {"activation_scheme": "static"}),
+    "compressed_fp8_block": (
+        _fp8("weight_scale", 128, 128),
+        _compressed_fp8(
+            {"strategy": "block", "block_structure": [128, 128]},
+            {"strategy": "group", "group_size": 128, "dynamic": True},
+        ),
+    ),
+    "compressed_fp8_channel": (
+        _fp8("weight_scale", 1, None),
+        _compressed_fp8({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+    ),
+    "compressed_fp8_tensor": (
+        _fp8("weight_scale", None, None, True),
+        _compressed_fp8({"strategy": "tensor"}, {"strategy": "tensor"}),
+    ),
+    "compressed_int4": (_int4(128), compressed("pack-quantized", INT4)),
+    "compressed_int4_32": (_int4(32), compressed("pack-quantized", INT4 | {"group_size": 32})),
+    "compressed_int4_64": (_int4(64), compressed("pack-quantized", INT4 | {"group_size": 64})),
+    "compressed_nvfp4": (_nvfp4(True), _NVFP4),
+    "compressed_nvfp4_up_apart": (_nvfp4(True, up_apart=True), _NVFP4),
+    "modelopt_fp8": (
+        _fp8("weight_scale", None, None, True),
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+    ),
+    "modelopt_nvfp4": (
+        _nvfp4(False),
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+    ),
+    "mxfp4": (None, {"quant_method": "mxfp4"}),
+}

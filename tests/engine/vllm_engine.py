@@ -1,0 +1,134 @@
+"""Runs one real engine for test_vllm_engines.py: vllm_engine.py JOB.json
+
+It adds to RESULT.json, beside the job, after each step. So a failure leaves the earlier steps.
+"""
+
+import json
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+BEGAN = time.perf_counter()
+OPTIONS = {
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+    "max_model_len": 256,
+    "max_num_seqs": 48,
+    "max_num_batched_tokens": 2048,
+    "kv_cache_memory_bytes": 1 << 27,
+    "gpu_memory_utilization": 0.01,  # with a cache of a fixed size, engines can share a GPU
+}
+
+
+def prompts(count, length):
+    generator = random.Random(length)
+    return [generator.choices(range(512), k=length) for _ in range(count)]
+
+
+def generate(llm, sequences, **options):
+    from vllm import SamplingParams
+
+    how = SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options)
+    return llm.generate([{"prompt_token_ids": each} for each in sequences], how, use_tqdm=False)
+
+
+def scores(llm, sequences):
+    """The log-probability of each token but the first."""
+    return [
+        [
+            step[token].logprob
+            for token, step in zip(tokens[1:], out.prompt_logprobs[1:], strict=True)
+        ]
+        for tokens, out in zip(
+            sequences, generate(llm, sequences, max_tokens=1, prompt_logprobs=0), strict=True
+        )
+    ]
+
+
+def decode(llm, sequences, steps=12):
+    """For each sequence, its new tokens and their log-probabilities."""
+    outputs = [out.outputs[0] for out in generate(llm, sequences, max_tokens=steps, logprobs=0)]
+    return [
+        (
+            list(out.token_ids),
+            [s[t].logprob for t, s in zip(out.token_ids, out.logprobs, strict=True)],
+        )
+        for out in outputs
+    ]
+
+
+def profiled(work):
+    """How often each kernel ran, and each call of the driver was made."""
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return Counter(event.name[:80] for event in profile.events())
+
+
+def through_graphs(llm):
+    """Decodes padded batches through full graphs, after prefills through piecewise ones.
+
+    Then it scores the same tokens in one batch that is too large for any graph.
+    """
+    starts = [prompts(count, 12 // count + 1) for count in (1, 3, 9)]
+    decoded = [each for batch in starts for each in decode(llm, batch)]
+    whole = [p + tokens for p, (tokens, _) in zip(sum(starts, []), decoded, strict=True)]  # noqa: RUF017
+    rescored = [row[-12:] for row in scores(llm, whole)]
+    return {"decoded": [values for _, values in decoded], "rescored": rescored}
+
+
+def agreement(llm, job):
+    yield "scores", scores(llm, prompts(16, 96))
+    yield "profile", profiled(lambda: decode(llm, prompts(3, 5), 3))
+
+
+def lifecycle(llm, job):
+    """It starts on other weights than those that it is to end with."""
+    from filelock import FileLock
+
+    def reload():
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": job["reload"]})
+
+    def state():
+        return {"scores": scores(llm, prompts(16, 96)), **through_graphs(llm)}
+
+    yield "at first", state()
+    reload()
+    yield "reloaded", state()
+    for level in (1, 2):
+        with FileLock(job["lock"]):  # vLLM checks that sleep raises the whole GPU's free memory
+            llm.sleep(level)
+            llm.wake_up()
+        if level == 2:
+            reload()
+        yield f"after sleep {level}", state()
+    yield "profile", profiled(lambda: decode(llm, prompts(3, 5), 3))
+
+
+def invariance(llm, job):
+    first, *others = prompts(40, 3)
+    batches = [[*others[:before], first, *others[before:size]] for before, size in job["places"]]
+    yield "runs", [decode(llm, batch)[batch.index(first)] for batch in batches]
+    yield "profile", profiled(lambda: decode(llm, [first], 3))
+
+
+def main():
+    import vllm_environment
+    from vllm import LLM
+
+    path = Path(sys.argv[1])
+    job = json.loads(path.read_text())
+    vllm_environment.register_models()
+    llm = LLM(job["model"], **OPTIONS | job["options"])
+    results = {"seconds to start": time.perf_counter() - BEGAN}
+    for name, value in globals()[job["task"]](llm, job):
+        results[name] = value
+        path.with_name("RESULT.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

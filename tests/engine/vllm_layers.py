@@ -1,0 +1,136 @@
+"""vLLM's real models, loaders and layers, with no engine around them."""
+
+import tempfile
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import vllm_environment
+from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager
+from vllm_checkpoints import TOP_K
+
+from cubin_loader import moe
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+vllm_environment.register_models()
+
+
+class Loaded(NamedTuple):
+    config: object
+    model: torch.nn.Module
+
+    @property
+    def block(self):
+        return self.model.model.layers[0].mlp
+
+    @property
+    def layer(self):
+        return self.block.experts.routed_experts
+
+    @property
+    def form(self):
+        return type(self.layer.quant_method.moe_kernel.fused_experts).__name__
+
+    @torch.inference_mode()
+    def __call__(self, x, padding=None):
+        with set_forward_context(None, self.config, num_tokens=len(x), is_padding=padding):
+            return self.block(x)
+
+    def reload(self, folder):
+        with set_current_vllm_config(self.config), torch.no_grad():
+            reload_weights(self.config, self.model, None, str(folder), True)
+
+
+def configure(folder, **arguments):
+    defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 512}
+    config = EngineArgs(str(folder), **defaults | arguments).create_engine_config()
+    with set_current_vllm_config(config):
+        _join_a_world_of_one()
+    init_workspace_manager(torch.device(DEVICE))
+    return config
+
+
+def load(folder, **arguments):
+    config = configure(folder, **arguments)
+    with set_current_vllm_config(config):
+        model = get_model_loader(config.load_config).load_model(config, config.model_config)
+    return Loaded(config, model)
+
+
+def create(folder, **arguments):
+    """As far as the parameters, which stay unfilled."""
+    config = configure(folder, **arguments)
+    dtype = set_default_torch_dtype(config.model_config.dtype)
+    with set_current_vllm_config(config), dtype, torch.device(DEVICE):
+        model = get_model_loader(config.load_config).create_model(config, config.model_config)
+    return Loaded(config, model)
+
+
+def as_rank(monkeypatch, **fields):
+    """MoE layers that are made from now on take these for their place among the ranks."""
+    parallel = replace(FusedMoEParallelConfig.make_no_parallel(), **fields)
+    place = parallel.tp_size, parallel.tp_rank
+    monkeypatch.setattr(FusedMoEParallelConfig, "make", lambda **_: parallel)
+    monkeypatch.setattr(FusedMoEParallelConfig, "flatten_tp_across_dp_and_pcp", lambda **_: place)
+
+
+def states(model, tokens):
+    generator = torch.Generator().manual_seed(tokens)
+    values = torch.randn(tokens, model.config["hidden_size"], generator=generator)
+    return values.bfloat16().to(DEVICE)
+
+
+@torch.inference_mode()
+def expected(model, loaded, x):
+    """The first layer's MoE block in fp32, from the weights that the checkpoint was made of."""
+    prefix, kind = "model.layers.0.mlp.", model.config["model_type"]
+    other = {name.removeprefix(prefix): t.to(DEVICE) for name, t in model.others.items()}
+    gate, up, down = (matrix.values.bfloat16().to(DEVICE) for matrix in model.experts[0])
+    experts, routing = moe.Experts(torch.cat((gate, up), 1), down), moe.Routing.renormalize(TOP_K)
+    if kind == "gpt_oss":
+        experts = moe.Experts(
+            torch.stack((gate, up), 2).flatten(1, 2),
+            down,
+            layout="interleaved",
+            activation=moe.Activation.swiglu(alpha=1.702, beta=1.0, limit=7.0),
+            gate_up_bias=other["experts.gate_up_proj_bias"],
+            down_bias=other["experts.down_proj_bias"],
+        )
+        return moe.reference(x, loaded.block.router(x), experts, routing)
+    logits = loaded.block.gate(x)[0]  # rounded as vLLM rounds them, which decides near ties
+    if kind == "qwen3_moe":
+        return moe.reference(x, logits, experts, routing)
+    bias = other["gate.e_score_correction_bias"]
+    routing = moe.Routing.deepseek_v3(TOP_K, groups=4, top_groups=2, bias=bias, scale=2.5)
+    gate, up, down = (other[f"shared_experts.{n}_proj.weight"].float() for n in _PROJECTIONS)
+    shared = (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
+    return moe.reference(x, logits, experts, routing) + shared
+
+
+def error(got, wanted):
+    """Of the worst row."""
+    return ((got.float() - wanted.float()).norm(dim=1) / wanted.float().norm(dim=1)).max().item()
+
+
+def tolerance(scheme):
+    """Rounding both GEMMs' inputs to FP8 moves a row by about 4.5%. The CPU's stand-in does not."""
+    return 0.08 if "fp8" in scheme and DEVICE == "cuda" else 0.01
+
+
+_PROJECTIONS = ("gate", "up", "down")
+
+
+@cache
+def _join_a_world_of_one():
+    init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+    initialize_model_parallel()
