@@ -52,9 +52,7 @@ def inspect(
     for problem, layers in found.problems.items():
         lines.append(f"layers {_runs(layers)}: {problem}" if layers else problem)
     if found.runs:
-        lines.append(
-            f"{common.size_text(found.bytes_per_rank)} a rank, for the MoE blocks' weights"
-        )
+        lines.append(f"{found.bytes_per_rank / 2**30:.2f} GiB a rank, for the MoE blocks' weights")
     common.report(as_json, found, *lines)
     if not found.runs:
         raise typer.Exit(1)

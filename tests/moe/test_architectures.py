@@ -3,6 +3,7 @@
 import json
 from functools import reduce
 
+import msgspec
 import pytest
 import torch
 from support.checkpoints import edit_config, edit_tensors, load, output
@@ -106,6 +107,20 @@ def test_experts_from_a_table(tmp_path):
     edit_tensors(tmp_path, lambda all_: [t.fill_(12) for n, t in all_.items() if "tid2eid" in n])
     with pytest.raises(CheckpointError, match="tid2eid has an entry that is none of the 12"):
         load(tmp_path)
+
+
+def test_a_norm_after_latent_experts(tmp_path):
+    saved("nemotron_h", tmp_path)
+    gain, ending = torch.randn(32), "fc2_latent_proj.weight"
+
+    def add(tensors):
+        [name] = [name for name in tensors if name.endswith(ending)]
+        tensors[name.replace(ending, "after.weight")] = gain
+
+    edit_tensors(tmp_path, add)
+    normed = msgspec.structs.replace(ARCHITECTURES["nemotron_h"], latent_norm="after")
+    assert load(tmp_path).latent.norm is None
+    assert torch.equal(load(tmp_path, architecture=normed).latent.norm, gain)
 
 
 def test_an_unknown_type_can_be_described(tmp_path):

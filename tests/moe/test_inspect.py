@@ -81,6 +81,21 @@ def test_nothing_that_is_loaded_keeps_the_files_mapped(model):
     assert len(loaded) == 4 and str(model) not in Path("/proc/self/maps").read_text()
 
 
+def test_a_rank_keeps_less_mapped_than_its_own_layer(tmp_path, monkeypatch):
+    write(tmp_path, plain, None, intermediate=256)
+    mapped, most, read, close = set(), [0], Tensors.read, Tensors.close
+
+    def reading(self, name, *part):
+        mapped.update([name] * ("experts" in name))
+        most.append(len(mapped) * 128 * 256)
+        return read(self, name, *part)
+
+    monkeypatch.setattr(Tensors, "read", reading)
+    monkeypatch.setattr(Tensors, "close", lambda self: mapped.clear() or close(self))
+    experts = moe.load_experts(tmp_path, 0, tp_size=4, device="cpu").experts
+    assert 0 < max(most) < experts.gate_up.numel() + experts.down.numel()
+
+
 def test_the_tables_in_the_docs_are_those_of_the_code():
     page = (ROOT / "docs/checkpoints.md").read_text()
     assert checkpoint_tables.filled(page) == page, "run: python tests/support/checkpoint_tables.py"

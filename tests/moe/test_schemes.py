@@ -120,6 +120,30 @@ def test_the_ranks_sum_to_the_layer_wherever_they_cut_it(tmp_path, scheme):
         assert row_error(output(tmp_path, x, tp_size=size, shared=True), expected) < 1e-5
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_kernels_run_each_ranks_share(tmp_path, scheme):
+    """Some shares are padded or empty, and some have scales that are repeated or negative."""
+    write(tmp_path, *SCHEMES[scheme][::-1], intermediate=352)
+    for rank, size in ((0, 1), (1, 2), (1, 4), (3, 4)):
+        loaded = moe.load_experts(tmp_path, 0, tp_rank=rank, tp_size=size)
+        fp8 = isinstance(loaded.experts.down, moe.Quantized)
+        for count in (2, 200):
+            x = torch.randn(count, 128, device="cuda").bfloat16()
+            given = (x, loaded.logits(x), loaded.experts, loaded.routing)
+            error = row_error(moe.fused_moe(*given), moe.reference(*given))
+            # On Hopper FP8 rounds the activations too, and the reference here does not.
+            assert error < (0.15 if fp8 else 0.015), (rank, size, count)
+
+
+@pytest.mark.parametrize("scheme", ["16 bits", "blocks", "GPTQ", "NVFP4"])
+def test_the_shared_expert_can_join_the_routed_ones(tmp_path, scheme):
+    expected = write(tmp_path, *SCHEMES[scheme][::-1], shared=256)(x := tokens())
+    loaded = load(tmp_path)
+    joined = loaded.experts.with_shared(loaded.shared.experts)
+    assert row_error(moe.reference(x, loaded.logits(x), joined, loaded.routing), expected) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("scheme", "intermediate", "size", "width"),
     [

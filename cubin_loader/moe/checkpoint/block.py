@@ -142,7 +142,7 @@ class Block:
 
     def _floats(self, name: str, *shape: int) -> Tensor:
         if (dtype := self._tensors.dtype(name)) not in arguments.FLOATS:
-            raise no_kernel(f"{name} is quantized", "that; leave the router and the gates out")
+            raise no_kernel(f"{name} is quantized", "a quantized router or gate")
         if self._tensors.shape(name) != [1, *shape]:
             self._tensors.check_shape(name, shape)
         if (device := self._target.device).type == "meta":

@@ -30,7 +30,9 @@ class CheckpointError(CubinLoaderError):
 
 
 def no_kernel(subject: str, missing: str) -> CheckpointError:
-    return CheckpointError(f"{subject}, and there is no kernel for {missing}")
+    return CheckpointError(
+        f"{subject}, and there is no kernel for {missing}. docs/checkpoints.md lists what runs"
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -64,6 +64,9 @@ class Reader:
         """`advance` is called after each expert."""
         grain = self._scale_rows(scheme), self._scale_columns(scheme)
         wholes = self._allocate(scheme, grain, device)
+        # Reading a slice can map the whole matrix, so the files are let go before that adds up.
+        first = self._experts[0][0]
+        batch = ceil_div(len(self._experts) * self._height * self._width, 2 * first.n * first.k)
         for index, matrices in enumerate(self._experts):
             for place, m in enumerate(matrices):
                 m = m._replace(transposed=m.transposed or scheme.transposed)
@@ -79,8 +82,8 @@ class Reader:
                         top //= grain[0] if key == "scale" else 1
                         whole[top : top + len(part), : part.shape[1]] = part
             advance()
-        if device.type != "meta":
-            self._tensors.close()
+            if device.type != "meta" and (len(self._experts) - 1 - index) % batch == 0:
+                self._tensors.close()
         if scheme.format is None:
             return wholes["data"]
         made: Quantized = getattr(Quantized, scheme.format)(**wholes)

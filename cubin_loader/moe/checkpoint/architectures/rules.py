@@ -46,7 +46,7 @@ def activation_of(config: Config, *, shared: bool = False) -> Activation:
     name = model.activation or config.get("activation", str)
     if name not in ACTIVATIONS:
         key = "the activation" if model.activation else config.key("activation")
-        raise no_kernel(f"{key} is {name!r}", f"any but {', '.join(ACTIVATIONS)}")
+        raise no_kernel(f"{key} is {name!r}", f"activations other than {', '.join(ACTIVATIONS)}")
     limit = config.get((model.shared_limit if shared else model.limit) or 0, float)
     if limit and (model.limit_after_silu or name in _PLAIN):
         raise no_kernel(f"the activation has a limit of {limit}", f"a clamp after {name}")
