@@ -5,6 +5,8 @@ The few compiled operators that its layers then need are written here in torch.
 
 import os
 import sys
+from functools import partial
+from math import prod
 from types import ModuleType
 
 import torch
@@ -67,7 +69,8 @@ def install():
     torch.accelerator.max_memory_allocated = lambda *_: 0
     torch.accelerator.empty_cache = lambda: None
     torch.ops._C.silu_and_mul = _silu_and_mul
-    torch.ops._moe_C.topk_softmax = _topk_softmax
+    torch.ops._moe_C.topk_softmax = partial(_topk, lambda logits: logits.softmax(1))
+    torch.ops._moe_C.topk_sigmoid = partial(_topk, torch.sigmoid)
     torch.library.impl("aten::mm.dtype", "cpu", lambda a, b, dtype: a.to(dtype) @ b.to(dtype))
 
 
@@ -76,8 +79,10 @@ def _silu_and_mul(out, x):
     out.copy_(torch.nn.functional.silu(gate) * up)
 
 
-def _topk_softmax(weights, ids, scratch, logits, renormalize, bias, padding):
-    order = logits.argsort(dim=1, descending=True, stable=True)[:, : ids.shape[1]]
-    chosen = logits.float().softmax(1).gather(1, order)
-    weights.copy_(chosen / chosen.sum(1, keepdim=True) if renormalize else chosen)
+def _topk(score, weights, ids, scratch, logits, renormalize, bias, *scale_and_padding):
+    (*scale, padding), scores = scale_and_padding, score(logits.float())
+    keys = logits if bias is None else scores + bias
+    order = keys.argsort(dim=1, descending=True, stable=True)[:, : ids.shape[1]]
+    chosen = scores.gather(1, order)
+    weights.copy_((chosen / chosen.sum(1, keepdim=True) if renormalize else chosen) * prod(scale))
     ids.copy_(order if padding is None else order.masked_fill(padding[:, None], -1))
