@@ -18,6 +18,10 @@ from cubin_loader.runtime.signature import Writes
 class TracedLaunch(LaunchProperty):
     """See `get_launch` in csrc_launcher/module.c. This class adds the __dict__ that it needs."""
 
+    def __call__(self, instance: object, /, *arguments: object, **options: object) -> None:
+        """So that it is a method on the class too, as in `Kernel.launch(kernel, ...)`."""
+        self.__get__(instance)(*arguments, **options)
+
 
 class TracedKernel:
     """What `Pack.select` gives inside torch.compile, which can take only plain values from it."""

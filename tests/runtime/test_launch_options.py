@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import inspect
 import pickle
 import struct
 import weakref
@@ -278,3 +279,10 @@ class TestProbe:
         ]:
             with pytest.raises(ValueError, match=words):
                 kernel.launch(0, TensorMap(view, (4, 8)), 0, out, grid=1)
+
+
+def test_launch_is_a_method_of_the_class_too(driver):
+    kernel, x = open_pack("example").select("add"), torch.zeros(4)
+    type(kernel).launch(kernel, x, x, x, 4, grid=3)
+    assert [launch.grid for launch in driver.launches] == [(3, 1, 1)]
+    assert inspect.signature(type(kernel).launch).parameters
