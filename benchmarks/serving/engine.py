@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -72,11 +73,16 @@ class Side:
     def prefill_profile(self, tokens: int) -> dict[str, list[float]]:
         return _profile(lambda: list(self._steps(1, tokens, 1)), 1)
 
-    def summary(self, tokens: int) -> dict[str, float]:
-        """The peak memory so far, and how one long prompt's tokens spread over the experts."""
+    def memory(self, _: int) -> dict[str, float]:
         import torch
 
-        peak, chosen = torch.cuda.max_memory_reserved() / 2**30, []
+        return {"peak_gib": round(torch.cuda.max_memory_reserved() / 2**30, 2)}
+
+    def spread(self, tokens: int) -> dict[str, float]:
+        """Of one long prompt's tokens over the experts."""
+        import torch
+
+        chosen = []
 
         def watch(model: Any) -> None:
             for layer in model.model.layers:
@@ -88,7 +94,6 @@ class Side:
         list(self._steps(1, tokens, 1))
         loads = torch.stack([ids.flatten().bincount(minlength=shape.EXPERTS) for ids in chosen])
         return {
-            "peak_gib": round(peak, 2),
             "busiest_over_mean": round((loads.amax(1) / loads.float().mean(1)).mean().item(), 2),
             "experts_of_16_tokens": sum(len(ids[-16:].unique()) for ids in chosen) / len(chosen),
         }
@@ -138,7 +143,13 @@ def main() -> None:
     side = Side()
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        print(json.dumps(getattr(side, name)(*arguments)), file=answers, flush=True)
+        try:
+            answer = getattr(side, name)(*arguments)
+        except Exception:  # a start takes too long to lose the other figures
+            if name == "start":
+                raise
+            answer = traceback.print_exc()
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def measure(args: argparse.Namespace, sides: Sequence[Child], figures: dict[str,
         keep(side, "start")
     requests = [("prefill", args.prefill), *(("decode", batch) for batch in args.batches)]
     requests += [("prefill_profile", args.prefill), ("decode_profile", args.batches[0])]
-    for name, size in (*requests, ("summary", args.prefill)):
+    for name, size in (*requests, ("memory", 0), ("spread", args.prefill)):
         for side in sides:
             side.send(name, size)
             keep(side, f"{name} {size}")
@@ -113,8 +113,8 @@ def moe_microseconds(own: dict[str, list[float]], other: dict[str, list[float]])
 def show(figures: dict[str, Any]) -> None:
     print("| | vLLM | With the plugin | Ratio |\n|---|---|---|---|")
     for request, both in figures.items():
-        if len(both) < 2:
-            print(f"| {request} | only one side: {str(both)[:100]} | | |")
+        if len(both) < 2 or None in both.values():
+            print(f"| {request} | a side failed; see its log: {str(both)[:100]} | | |")
             continue
         stock, ours = both["stock"], both["ours"]
         if isinstance(stock, list):

@@ -124,7 +124,8 @@ def engines(checkpoint, tmp_path_factory, port):
         (path := root / name / "JOB.json").write_text(json.dumps(job))
         variables = dict(variables, VLLM_ENABLE_V1_MULTIPROCESSING="0")
         start(name, [vllm_engine.__file__, path], setting, **variables)
-        if options.get("enforce_eager"):  # the compiled ones take longest
+        # The longest are those that torch compiles, and those whose Marlin the driver compiles.
+        if options.get("enforce_eager") and not re.match("stock.*(int|fp)4", name):
             os.setpriority(os.PRIO_PROCESS, started[name].process.pid, 5)
 
     try:
