@@ -1,6 +1,7 @@
-"""Real engines on a GPU, with nothing stubbed. They all start together, each in its own process.
+"""Real engines on a GPU, with nothing stubbed. Those that the chosen tests need start together.
 
-Each leaves its log in pytest's temporary folder. ENGINE_SECONDS is how long they may take.
+Each is a process, and leaves its log in pytest's temporary folder. ENGINE_SECONDS is how long they
+may take. All 26 need over three minutes on 16 cores.
 """
 
 import json
@@ -38,14 +39,8 @@ CASES = [
 ]
 COMPILED = {"qwen3-compressed_nvfp4": "strict", "qwen3-fp8_block": "strict,modular"}
 SERVED = "qwen3-compressed_nvfp4"
-PLACES = [
-    (0, 0),
-    (1, 1),
-    (0, 2),
-    (3, 3),
-    (5, 8),
-    (20, 39),
-]  # how many others come first, of how many
+# How many others come first, of how many.
+PLACES = [(0, 0), (1, 1), (0, 2), (3, 3), (5, 8), (20, 39)]
 SAME_MODEL = 0.25  # a bound on `distance`; with another seed it is about 2
 
 OUR_GEMMS = re.compile(r"hopper(::|4)gemm|direct(::|4)gemv")
@@ -56,6 +51,23 @@ def twin(case):
     """The same model, in a scheme that vLLM gives to another of its back ends."""
     architecture, scheme = case.split("-")
     return f"{architecture}-{'compressed_int4' if scheme == 'bf16' else 'bf16'}"
+
+
+def needs(*names):
+    """Of the engines that a test reads, with {case} and {twin} in them."""
+
+    def mark(test):
+        test.engines = names
+        return test
+
+    return mark
+
+
+def needed_by(items):
+    for item in items:
+        case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+        for name in getattr(item.function, "engines", ()):
+            yield name.format(case=case, twin=twin(case) if "{twin}" in name else None)
 
 
 class Engine:
@@ -106,8 +118,9 @@ def port():
 
 
 @pytest.fixture(scope="module")
-def engines(checkpoint, tmp_path_factory, port):
+def engines(request, checkpoint, tmp_path_factory, port):
     root, started = tmp_path_factory.mktemp("engines"), {}
+    wanted = set(needed_by(request.session.items))
     deadline = time.monotonic() + float(os.environ.get("ENGINE_SECONDS", 900))
 
     def folder_of(case, seed=0):
@@ -119,6 +132,8 @@ def engines(checkpoint, tmp_path_factory, port):
         started[name] = Engine(root / name, command, variables, deadline)
 
     def run(name, model, setting, options, task="agreement", variables=(), **more):
+        if name not in wanted:
+            return
         (root / name).mkdir()
         job = {"model": model, "task": task, "options": options, **more}
         (path := root / name / "JOB.json").write_text(json.dumps(job))
@@ -143,7 +158,8 @@ def engines(checkpoint, tmp_path_factory, port):
         command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=small"]
         for name in ("max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization"):
             command += [f"--{name.replace('_', '-')}={vllm_engine.OPTIONS[name]}"]
-        start("server", command, "1")
+        if "server" in wanted:
+            start("server", command, "1")
         eager = {"enforce_eager": True}
         for case in dict.fromkeys([*reversed(CASES), *map(twin, CASES)]):
             # vLLM's first choice for MXFP4 needs the very Triton that it was released with.
@@ -184,14 +200,16 @@ def noise(engines, case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@needs("ours-{case}")
 def test_our_kernels_ran_and_vllms_did_not(engines, case):
     ours = engines[f"ours-{case}"]
-    assert "model.layers.{0-3}.mlp.experts: ours (" in ours.log
     assert launches(ours["profile"], OUR_GEMMS) >= 2 * LAYERS * 3, ours["profile"]
     assert launches(ours["profile"], THEIR_GEMMS) == 0
+    assert "model.layers.{0-3}.mlp.experts: ours (" in ours.log
 
 
 @pytest.mark.parametrize("case", CASES)
+@needs("ours-{case}", "stock-{case}", "stock-{twin}")
 def test_log_probabilities_agree_as_those_of_two_of_vllms_back_ends_do(engines, case):
     """A checkpoint and its twin hold the same numbers, so only the kernels differ."""
     ours, between = engines[f"ours-{case}"], noise(engines, case)
@@ -206,6 +224,7 @@ def test_log_probabilities_agree_as_those_of_two_of_vllms_back_ends_do(engines, 
 
 
 @pytest.mark.parametrize("case", COMPILED)
+@needs("compiled-{case}")
 def test_compiled_with_full_and_piecewise_graphs(engines, case):
     engine = engines[f"compiled-{case}"]
     first, profile = engine["at first"], engine["profile"]
@@ -217,6 +236,7 @@ def test_compiled_with_full_and_piecewise_graphs(engines, case):
 
 
 @pytest.mark.parametrize("case", COMPILED)
+@needs("compiled-{case}", "ours-{case}")
 def test_a_reload_reaches_the_captured_graphs(engines, case):
     engine, fresh = engines[f"compiled-{case}"], engines[f"ours-{case}"]["scores"]
     before, after = (distance(engine[step]["scores"], fresh) for step in ("at first", "reloaded"))
@@ -227,11 +247,13 @@ def test_a_reload_reaches_the_captured_graphs(engines, case):
 
 @pytest.mark.parametrize("level", [1, 2])
 @pytest.mark.parametrize("case", COMPILED)
+@needs("compiled-{case}")
 def test_sleep_changes_no_bit(engines, case, level):
     engine = engines[f"compiled-{case}"]
     assert engine[f"after sleep {level}"] == engine["reloaded"]
 
 
+@needs("invariant")
 def test_batch_invariance(engines):
     engine = engines["invariant"]
     alone, *among_others = engine["runs"]
@@ -239,14 +261,12 @@ def test_batch_invariance(engines):
     assert launches(engine["profile"], OUR_GEMMS) >= 2 * LAYERS * 3
 
 
+@needs("server", f"ours-{SERVED}")
 def test_vllm_serve_answers(engines, port):
-    server, url, [tokens] = (
-        engines["server"],
-        f"http://127.0.0.1:{port}",
-        vllm_engine.prompts(1, 96),
-    )
+    server, url = engines["server"], f"http://127.0.0.1:{port}"
+    [tokens] = vllm_engine.prompts(1, 96)
     server.wait_for("health", lambda: requests.get(f"{url}/health", timeout=5).raise_for_status())
-    request = {"model": "small", "prompt": " ".join(f"w{token}" for token in tokens)}
+    request = {"model": "small", "prompt": tokens}
     request |= {"max_tokens": 8, "ignore_eos": True, "temperature": 0, "prompt_logprobs": 0}
     answer = requests.post(f"{url}/v1/completions", json=request, timeout=60)
     assert answer.status_code == 200, answer.text
