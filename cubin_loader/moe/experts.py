@@ -104,7 +104,7 @@ class Experts:
         dtype: torch.dtype = torch.bfloat16,
         **options: Unpack[ExpertOptions],
     ) -> Self:
-        """4-bit weights that are not yet prepared are repacked here, into a copy."""
+        """Weights that need `prepare` and have not had it are repacked here, into a copy."""
         arguments.check_choice("dtype", dtype, DTYPES)
         gated = getattr(options.get("activation"), "gated", True)
         gate_up = _ready(
@@ -226,7 +226,7 @@ class Experts:
         layouts = (self.layout if self.activation.gated else None, None)
         for name, weight, layout in zip(("gate_up", "down"), (gate_up, down), layouts, strict=True):
             if isinstance(weight, Tensor | Foreign) or type(weight) is not type(gate_up):
-                raise TypeError("gate_up and down must both be FP8, or both be 4-bit")
+                raise TypeError("gate_up and down must both be FP8 from `fp8`, or neither be")
             if isinstance(weight, Quantized):
                 if FORMATS[weight.format].packed:
                     raise TypeError(f"{name} is not prepared; use Experts.quantized")

@@ -22,6 +22,7 @@ from cubin_loader.moe.formats.foreign import (
 )
 from cubin_loader.moe.formats.four_bit import FourBit
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.groups import Groups
 from cubin_loader.moe.formats.packing import LINE, Prepared, Tiling
 from cubin_loader.moe.formats.weights import Quantized
 
@@ -39,7 +40,7 @@ def tile_sides(attributes: Attributes) -> tuple[int, int]:
 class Projection:
     """One GEMM's weights, with their scales and bias. A plan makes it from stand-in tensors."""
 
-    decoding = 0.0  # the work for each weight, against that for a prepared one
+    decoding = 0.0  # the work for each weight, against that for one of prepared INT4
     in_pieces = True  # whether a step reads a short piece of each row
 
     def __init__(self, experts: Experts, name: str) -> None:
@@ -180,11 +181,13 @@ class Columns(Projection):
 
 class Units(Projection):
     weights: Prepared
-    decoding, in_pieces = 1.0, False
+    in_pieces = False
 
     def describe(self) -> None:
         tiling = Tiling(*self.weights.tiling)
+        assert isinstance(self.format, Groups)
         self.needs |= tiling._asdict()
+        self.decoding = self.format.decoding
         self.weight_bytes = self.weights.unit_bytes / (tiling.unit_rows * tiling.unit_k)
 
     def tensor_map(self, attributes: Attributes, rows: int) -> TensorMap:

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from cubin_loader.moe import arguments
 from cubin_loader.moe.experts import Experts, format_of
-from cubin_loader.moe.formats.packing import SCALE_TYPES, Prepared, check_scales, pack_into, prepare
+from cubin_loader.moe.formats.packing import (
+    Prepared,
+    check_values,
+    pack_into,
+    packed_parts,
+    prepare,
+)
 from cubin_loader.moe.formats.weights import Quantized
 from cubin_loader.moe.records import flatten, rebuild
 from cubin_loader.moe.routing.rule import Routing
@@ -26,10 +32,10 @@ def parameter_names(experts: Experts) -> list[str]:
 
 
 def export(experts: Experts, routing: Routing | None) -> dict[str, Tensor]:
-    """The tensors themselves, but for 4-bit weights, which are restored into copies."""
+    """The tensors themselves, but for prepared weights, which are restored into copies."""
     named = _named(routing, "routing") | _named(experts)
     for side, weights in _packed(experts).items():
-        named |= _named(_unpacked(weights) if weights.data.is_meta else weights.restore(), side)
+        named |= _named(weights.outline() if weights.data.is_meta else weights.restore(), side)
     return named
 
 
@@ -37,7 +43,7 @@ def template(experts: Experts, routing: Routing | None) -> dict[str, Tensor]:
     """Has the names, shapes and types of `export`, at no cost."""
     named = _named(routing, "routing") | _named(experts)
     for side, weights in _packed(experts).items():
-        named |= _named(_unpacked(weights), side)
+        named |= _named(weights.outline(), side)
     return named
 
 
@@ -56,13 +62,13 @@ def write(experts: Experts, routing: Routing | None, given: Named) -> None:
     fresh = {
         side: _merged(side, weights, given)
         for side, weights in packed.items()
-        if side in given or f"{side}_scale" in given
+        if given.keys() & _inside(side, weights)
     }
     for side, weights in fresh.items():
         try:
-            check_scales(weights)
+            check_values(weights)
         except ValueError as error:
-            raise ValueError(f"{side}_{error}") from None
+            raise ValueError(f"{side}_{error}".replace("_data ", " ", 1)) from None
     for name, own in (_named(routing, "routing") | _named(experts)).items():
         with torch.inference_mode(own.is_inference()), torch.no_grad():
             if name in fresh:
@@ -75,7 +81,7 @@ def replaced(experts: Experts, routing: Routing | None, given: Named) -> Records
     """With the given tensors in the places of their own."""
     named = _named(routing, "routing") | _named(experts) | dict(given)
     for side, weights in _packed(experts).items():
-        if side in given or f"{side}_scale" in given:
+        if given.keys() & _inside(side, weights):
             named[side] = prepare(_merged(side, weights, given), weights.layout).data
     return _with(experts, "", named), _with(routing, "routing", named)
 
@@ -117,26 +123,17 @@ def _packed(experts: Experts) -> dict[str, Prepared]:
     return {side: w for side in _SIDES if isinstance(w := getattr(experts, side), Prepared)}
 
 
-def _unpacked(weights: Prepared) -> Quantized:
-    """On the meta device."""
-    (experts, n, k), overall = weights.shape, weights.global_scale
-    data = torch.empty(experts, n, k // 2, dtype=torch.uint8, device="meta")
-    scale = data.new_empty(
-        experts, n, k // weights.group_size, dtype=SCALE_TYPES[weights.scale_type]
-    )
-    overall = None if overall is None else overall.to("meta")
-    return Quantized(weights.format, data, scale, global_scale=overall)
+def _inside(side: str, weights: Prepared) -> list[str]:
+    """The names of what is packed together."""
+    return [f"{side}_{part}".removesuffix("_data") for part in packed_parts(weights.format)]
 
 
 def _merged(side: str, weights: Prepared, given: Named) -> Quantized:
-    """Codes and scales are packed together, so what is not given is restored."""
-    names = (side, f"{side}_scale")
-    own = {} if all(name in given for name in names) else _named(weights.restore(), side)
-    data, scale = (given[name] if name in given else own[name] for name in names)
-    overall = given.get(f"{side}_global_scale", weights.global_scale)
-    return Quantized(
-        weights.format,
-        data,
-        scale.to(data.device, SCALE_TYPES[weights.scale_type]),
-        global_scale=None if overall is None else overall.to(data.device, torch.float32),
-    )
+    """What is not given is restored."""
+    whole = given.keys() >= set(_inside(side, weights))
+    own = weights.outline() if whole else weights.restore()
+    named = _named(weights if whole else own, side) | dict(given)
+    types = {name: tensor.dtype for name, tensor in _named(own, side).items()}
+    device = named[side].device
+    merged: Quantized = _with(own, side, {n: named[n].to(device, t) for n, t in types.items()})
+    return merged

@@ -209,7 +209,7 @@ BAD = [
         lambda: moe.prepare(with_scale(weight("nvfp4"), 0x7F), None),
     ),
     (r"limit of 2\^8", lambda: moe.prepare(with_scale(weight("mxfp4"), 136), None)),
-    ("4-bit moe.Quantized", lambda: moe.prepare(weight("fp8_block"), None)),
+    ("used as they are", lambda: moe.prepare(weight("fp8_block"), None)),
     ("both be FP8", lambda: Experts.quantized(weight("fp8_block"), weight("int4", k=128))),
     ("gate_up is not prepared", lambda: Experts(weight("int4"), weight("int4", k=128))),
     (

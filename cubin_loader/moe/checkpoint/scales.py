@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cubin_loader.moe.checkpoint.files import CheckpointError
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
-from cubin_loader.moe.formats.four_bit import FourBit
+from cubin_loader.moe.formats.groups import Groups
 from cubin_loader.moe.formats.table import FORMATS
 
 _MIX = 0.3  # how far from a half the share of negative scales may be
@@ -26,7 +26,7 @@ def check_weight_scale(name: str, scheme: Scheme, data: Tensor, scale: Tensor) -
     kind = FORMATS[scheme.format or ""]
     if scale.dtype == torch.uint8:  # a power of two, which has no zero and no sign
         check_values(name, scale.view(torch.float8_e8m0fnu))
-        if isinstance(kind, FourBit) and (fault := kind.fault_in(scale)):
+        if isinstance(kind, Groups) and (fault := kind.fault_in("scale", scale)):
             raise CheckpointError(f"{name} has a scale that {fault}")
         return
     # AutoRound gives each of INT4's scales the sign that puts the largest weight at -8. It also

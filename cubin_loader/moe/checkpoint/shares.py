@@ -8,8 +8,8 @@ from typing import NamedTuple
 from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import ceil_div
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
-from cubin_loader.moe.formats.four_bit import FourBit
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.groups import Groups
 from cubin_loader.moe.formats.table import DENSE, FORMATS
 
 
@@ -55,7 +55,7 @@ class Rank:
 def size_step(scheme: Scheme) -> int:
     """What a matrix's k is a multiple of."""
     kind = FORMATS[scheme.format] if scheme.format else DENSE
-    return kind.group if isinstance(kind, FourBit) else kind.size_step
+    return kind.group if isinstance(kind, Groups) else kind.size_step
 
 
 def _finest_cut(scheme: Scheme) -> int:

@@ -39,6 +39,13 @@ class Format:
         """One matrix in fp32, without a global scale."""
         raise NotImplementedError
 
+    def dequantize(self, data: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+        """The same, less any zero points."""
+        values = self.decode(data, scale)
+        if zero_point is None:
+            return values
+        return values - scaled(torch.ones_like(values), zero_point * scale.float())
+
     def encode(self, values: Tensor, scheme: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """One matrix of `dtype`, given in fp32, as the arguments of this format's constructor."""
         raise NotImplementedError

@@ -1,43 +1,22 @@
 """What the 4-bit formats share. Their codes lie two to a byte along k, the even one low."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from cubin_loader.moe.formats.base import Format
+from cubin_loader.moe.formats.groups import Groups
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
 
 
-class FourBit(Format):
+class FourBit(Groups):
     code_type = torch.uint8
     bits = 4
-    packed = True
-    group: ClassVar[int]  # the codes that share a scale
-    larger_groups: ClassVar[bool] = False  # any multiple of `group` will do
     # For each of the four packed codes in 16 bits: where its low three bits lie, and its high bit.
     places: ClassVar[tuple[tuple[int, ...], ...]] = ((6, 0, 3, 10), (15, 9, 13, 14))
     foreign_flips: ClassVar[int] = 0  # the bits of a byte in which foreign codes differ from ours
     decoding_in_rows: ClassVar[float] = 1.5  # its work, against that of prepared weights
-
-    def check(self, weights: Any) -> None:
-        (_, n, k), step = weights.shape, self.group
-        columns = self.check_scale(weights, n)[1]
-        group = k // max(1, columns)
-        fits = group > 0 and group % step == 0 if self.larger_groups else group == step
-        if not fits or group * columns != k:
-            wanted = f"a multiple of {step}" if self.larger_groups else step
-            raise ValueError(
-                f"scale has {columns} columns for a k of {k}; {self.name} groups are {wanted}"
-            )
-
-    def fault_in(self, scale_bits: Tensor) -> str | None:
-        """What is wrong with these scales, if the kernels cannot apply them."""
-        return None
-
-    def groups_of(self, values: Tensor, scheme: str) -> Tensor:
-        return torch.unflatten(values, 1, (-1, self.schemes[scheme]))
 
 
 def codes_of(data: Tensor) -> Tensor:

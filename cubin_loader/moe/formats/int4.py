@@ -7,28 +7,23 @@ from torch import Tensor
 
 from cubin_loader.moe.formats.base import largest, scaled
 from cubin_loader.moe.formats.four_bit import FourBit, bytes_of, codes_of
+from cubin_loader.moe.formats.groups import PlainScales
 
 _ZERO, _REACH = 8, 7.5
 
 
-class Int4(FourBit):
+class Int4(FourBit, PlainScales):
     name = "int4"
-    group = 32
-    larger_groups = True
-    scale_types = (torch.bfloat16, torch.float16)
-    schemes = MappingProxyType({name: group, "int4_128": 128})
+    schemes = MappingProxyType({name: 32, "int4_128": 128})
     places = ((0, 4, 8, 12), (3, 7, 11, 15))
     foreign_flips = 0x88  # they are in two's complement
     decoding_in_rows = 1.35
-
-    def scale_type_for(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
 
     def decode(self, data: Tensor, scale: Tensor) -> Tensor:
         return scaled(codes_of(data).float() - _ZERO, scale.float())
 
     def encode(self, values: Tensor, scheme: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
         groups = self.groups_of(values, scheme)
-        scale = (largest(groups, 2) / _REACH).to(dtype if dtype.itemsize == 2 else torch.bfloat16)
-        codes = (groups / scale.float()).nan_to_num().round().clamp(-_ZERO, _ZERO - 1) + _ZERO
-        return bytes_of(codes.flatten(1).to(torch.uint8)), scale[..., 0]
+        steps, scale = self.divided(groups, largest(groups, 2) / _REACH, dtype)
+        codes = steps.round().clamp(-_ZERO, _ZERO - 1) + _ZERO
+        return bytes_of(codes.flatten(1).to(torch.uint8)), scale

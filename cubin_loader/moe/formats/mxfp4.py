@@ -18,8 +18,8 @@ class Mxfp4(FourBit):
     scale_types = (torch.uint8,)
     schemes = MappingProxyType({name: group})
 
-    def fault_in(self, scale_bits: Tensor) -> str | None:
-        too_large = scale_bits.max() > _BIAS + _LARGEST_POWER
+    def fault_in(self, part: str, values: Tensor) -> str | None:
+        too_large = part == "scale" and values.max() > _BIAS + _LARGEST_POWER
         return f"is over the limit of 2^{_LARGEST_POWER}" if too_large else None
 
     def decode(self, data: Tensor, scale: Tensor) -> Tensor:

@@ -26,8 +26,9 @@ class Nvfp4(FourBit):
         shape = (experts, 1 if width_of(overall) == 1 else n)
         arguments.check_tensor("global_scale", overall, [torch.float32], shape, weights.device)
 
-    def fault_in(self, scale_bits: Tensor) -> str | None:
-        return "has a negative or NaN value" if scale_bits.max() >= _E4M3_NAN else None
+    def fault_in(self, part: str, values: Tensor) -> str | None:
+        faulty = part == "scale" and values.view(torch.uint8).max() >= _E4M3_NAN
+        return "has a negative or NaN value" if faulty else None
 
     def decode(self, data: Tensor, scale: Tensor) -> Tensor:
         return scaled(from_e2m1(data), scale.float())

@@ -1,10 +1,11 @@
-"""Repacks 4-bit weights in the order in which the kernels' threads read them, and back.
+"""Repacks weights in the order in which the kernels' threads read them, and back.
 
-A unit is 64 rows by 64 of k: for each of 128 threads 16 bytes of codes, and then for each four
-threads their two rows' scales. Ragged edges are zeros. packs/moe/formats/layouts/units.cuh
-reads it.
+A unit is 64 rows by 64 of k: for each of 128 threads 16 bytes of codes, twice if they are 8-bit,
+and then for each four threads their two rows' scales and any zero points. Ragged edges are zeros.
+packs/moe/formats/layouts/units.cuh reads it.
 """
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -17,6 +18,7 @@ from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import ceil_div
 from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.formats.four_bit import FourBit, bytes_of, codes_of
+from cubin_loader.moe.formats.groups import Groups
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.formats.weights import Quantized
 from cubin_loader.moe.kernels import moe_pack
@@ -30,7 +32,9 @@ SCALE_TYPES = {"e4m3": E4M3, "e8m0": torch.uint8, "bf16": torch.bfloat16, "f16":
 
 # Codes as (unit row, warp, 8 rows, row, unit, MMA step, 8 of k, thread, neighbour), and the order
 # in which they are stored. Scales likewise, as (unit row, warp, 8 rows, row, unit, group).
-_CODE_ORDER, _SCALE_ORDER = (0, 4, 1, 3, 7, 5, 8, 6, 2), (0, 4, 1, 3, 5, 2)
+_NIBBLE_ORDER, _BYTE_ORDER = (0, 4, 1, 3, 7, 5, 8, 6, 2), (0, 4, 6, 1, 3, 7, 5, 8, 2)
+_SCALE_ORDER = (0, 4, 1, 3, 5, 2)
+_ZERO_GROUP = 32  # a zero point is repeated for a larger group
 
 
 class Tiling(NamedTuple):
@@ -45,7 +49,7 @@ class Tiling(NamedTuple):
 @record
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """4-bit weights as the kernels read them, from `prepare`.
+    """Weights as the kernels read them, from `prepare`.
 
     To store one, save `vars(prepared)`, which holds only tensors, text and numbers.
     """
@@ -71,14 +75,17 @@ class Prepared:
 
     def restore(self) -> Quantized:
         """Exactly the weights that were prepared."""
-        parts = zip(*map(self._restore, range(len(self.data))), strict=True)
-        return Quantized(self.format, *map(torch.stack, parts), global_scale=self.global_scale)
+        return self._restore(range(len(self.data)), self.global_scale)
 
     def dequantize(self, expert: int) -> Tensor:
         """One expert's weights in fp32, for checks. The layer never does this."""
-        data, scale = self._restore(expert)
         overall = None if self.global_scale is None else self.global_scale[expert, None]
-        return Quantized(self.format, data[None], scale[None], global_scale=overall).dequantize(0)
+        return self._restore([expert], overall).dequantize(0)
+
+    def outline(self) -> Quantized:
+        """What `restore` gives, on the meta device."""
+        overall = None if self.global_scale is None else self.global_scale.to("meta")
+        return self._empty(len(self.data), overall, torch.device("meta"))
 
     def __post_init__(self) -> None:
         if self.tiling[0] != PACKING:
@@ -90,28 +97,47 @@ class Prepared:
         lines = ceil_div(self.k, unit_k) * self.unit_bytes // LINE
         shape = ("experts", ceil_div(self.n, unit_rows), lines, LINE)
         arguments.check_tensor("data", self.data, [torch.uint8], shape)
-        if "global_scale" in _four_bit(self.format).extras:
+        if "global_scale" in _kind(self.format).extras:
             shape2 = (self.data.shape[0], "rows")
             overall = self.global_scale
             arguments.check_tensor("global_scale", overall, [torch.float32], shape2, self.device)
 
     @property
     def unit_bytes(self) -> int:
-        return _unit_bytes(Tiling(*self.tiling), SCALE_TYPES[self.scale_type])
+        return _unit_bytes(self.format, Tiling(*self.tiling), SCALE_TYPES[self.scale_type])
 
-    def _restore(self, expert: int) -> tuple[Tensor, Tensor]:
-        tiling, dtype = Tiling(*self.tiling), SCALE_TYPES[self.scale_type]
-        units = self.data[expert].view(self.data.shape[1], -1, self.unit_bytes)
-        code_shape, scale_shape = _shapes(tiling, *units.shape[:2])
-        split = tiling.unit_rows * tiling.unit_k // 2
-        halves = units[..., :split].contiguous().view(torch.int16).int()[..., None]
-        low, high = _places(self.format, self.device)
-        codes = _unpermuted(halves >> low & 7 | (halves >> high & 1) << 3, code_shape, _CODE_ORDER)
-        scale = _unpermuted(units[..., split:].contiguous().view(dtype), scale_shape, _SCALE_ORDER)
+    def _empty(self, experts: int, overall: Tensor | None, device: torch.device) -> Quantized:
+        def new(columns: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(experts, self.n, columns, dtype=dtype, device=device)
+
+        kind, groups = _kind(self.format), self.k // self.group_size
+        return Quantized(
+            self.format,
+            new(self.k * kind.bits // 8, kind.code_type),
+            new(groups, SCALE_TYPES[self.scale_type]),
+            global_scale=overall,
+            zero_point=new(groups, torch.uint8) if "zero_point" in kind.extras else None,
+        )
+
+    def _restore(self, experts: Sequence[int], overall: Tensor | None) -> Quantized:
+        kind, tiling = _kind(self.format), Tiling(*self.tiling)
+        plain = self._empty(len(experts), overall, self.device)
         rows = _row_order(self.n, self.layout, self.device).argsort()
-        columns = slice(0, self.k // tiling.scale_group, self.group_size // tiling.scale_group)
-        scale = scale[:, columns].contiguous().view(torch.uint8)[rows].view(dtype)
-        return bytes_of(codes[rows, : self.k]), scale
+        split, grid = _code_bytes(kind, tiling), _grid(self)
+        sides = _by_group(plain, tiling)
+        widths = [2 * tiling.unit_k // group * side.itemsize for side, group in sides]
+        for index, expert in enumerate(experts):
+            units = self.data[expert].view(*grid, self.unit_bytes)
+            codes = _unpacked_codes(kind, units[..., :split].contiguous(), tiling)
+            plain.data[index].view(torch.uint8).copy_(codes[rows, : plain.data.shape[2]])
+            quads = torch.split(
+                torch.unflatten(units[..., split:], 2, (-1, sum(widths))), widths, 3
+            )
+            for (side, group), part in zip(sides, quads, strict=True):
+                bits = part.contiguous().view(side.dtype)
+                bits = _unpermuted(bits, _scale_shape(tiling, grid, group), _SCALE_ORDER)
+                side[index] = bits[rows, : self.k // group : self.group_size // group]
+        return plain
 
 
 def prepare(
@@ -121,12 +147,14 @@ def prepare(
     device: torch.device | str | None = None,
     pack: Pack | None = None,
 ) -> Prepared:
-    """Repacks 4-bit weights, one expert at a time, on `device` or else where they are.
+    """Repacks weights, one expert at a time, on `device` or else where they are.
 
     `layout` says where the gate's rows are, and is None for `down` and for weights with no gate.
     """
     if not isinstance(weight, Quantized) or not FORMATS[weight.format].packed:
-        raise TypeError("weight must be a 4-bit moe.Quantized; other weights are used as they are")
+        raise TypeError(
+            "weight must be a moe.Quantized, and not from `fp8`; those are used as they are"
+        )
     arguments.check_choice("layout", layout, (*get_args(Layout), None))
     (experts, n, k), dtype = weight.shape, weight.scale.dtype
     if layout and n % 16:
@@ -134,7 +162,7 @@ def prepare(
     group_size = k // weight.scale.shape[2]
     tiling = _tiling(moe_pack(pack), weight.format, group_size)
     place = torch.device(device or weight.device)
-    lines = ceil_div(k, tiling.unit_k) * _unit_bytes(tiling, dtype) // LINE
+    lines = ceil_div(k, tiling.unit_k) * _unit_bytes(weight.format, tiling, dtype) // LINE
     shape = (experts, ceil_div(n, tiling.unit_rows), lines, LINE)
     prepared = Prepared(
         weight.format,
@@ -148,34 +176,63 @@ def prepare(
         tiling=tuple(tiling),
     )
     if not weight.data.is_meta:
-        check_scales(weight)
+        check_values(weight)
         pack_into(prepared, weight)
     return prepared
 
 
-def check_scales(weight: Quantized) -> None:
-    for expert, bits in enumerate(weight.scale.view(_INTEGERS[weight.scale.itemsize])):
-        if fault := _four_bit(weight.format).fault_in(bits):
-            raise ValueError(f"scale {fault} for expert {expert}")
+def check_values(weight: Quantized) -> None:
+    for part in packed_parts(weight.format):
+        for expert, values in enumerate(getattr(weight, part)):
+            if fault := _kind(weight.format).fault_in(part, values):
+                raise ValueError(f"{part} {fault} for expert {expert}")
+
+
+def packed_parts(name: str) -> tuple[str, ...]:
+    """The fields of a `Quantized` that go into the units."""
+    return "data", "scale", *{"zero_point"}.intersection(_kind(name).extras)
 
 
 def pack_into(prepared: Prepared, weight: Quantized) -> None:
-    """Writes the codes and their scales over those of `prepared`, one expert at a time."""
-    tiling, place = Tiling(*prepared.tiling), prepared.device
-    grid = (prepared.data.shape[1], ceil_div(prepared.k, tiling.unit_k))
+    """Writes those parts over the ones of `prepared`, one expert at a time."""
+    tiling, place, grid = Tiling(*prepared.tiling), prepared.device, _grid(prepared)
     rows = _row_order(prepared.n, prepared.layout, place)
-    (low, high), (code_shape, scale_shape) = _places(weight.format, place), _shapes(tiling, *grid)
     for expert, units in enumerate(prepared.data):
-        scale = weight.scale[expert].to(place).view(_INTEGERS[weight.scale.itemsize])
-        scale = scale[rows].repeat_interleave(prepared.group_size // tiling.scale_group, 1)
-        codes = _permuted(codes_of(weight.data[expert].to(place)[rows]), code_shape, _CODE_ORDER)
-        codes = codes.view(*grid, -1, 4).short()
-        halves = ((codes & 7) << low | codes >> 3 << high).sum(3, dtype=torch.int16)
-        parts = (halves, _permuted(scale, scale_shape, _SCALE_ORDER).view(*grid, -1))
-        units.copy_(torch.cat([part.view(torch.uint8) for part in parts], 2).view(units.shape))
+        data = weight.data[expert].view(torch.uint8).to(place)[rows]
+        quads = []
+        for side, group in _by_group(weight, tiling):
+            bits = side[expert].to(place)[rows].repeat_interleave(prepared.group_size // group, 1)
+            bits = _permuted(bits, _scale_shape(tiling, grid, group), _SCALE_ORDER)
+            quads.append(bits.view(*grid, tiling.unit_rows // 2, -1).view(torch.uint8))
+        codes = _packed_codes(_kind(weight.format), data, tiling, grid)
+        units.copy_(torch.cat([codes, torch.cat(quads, 3).flatten(2)], 2).view(units.shape))
 
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
+def _by_group(weight: Quantized, tiling: Tiling) -> list[tuple[Tensor, int]]:
+    """The scales' bits and any zero points, each with the codes that one serves in a unit."""
+    bits = weight.scale.view(torch.int16 if weight.scale.itemsize == 2 else torch.uint8)
+    zeros = [] if weight.zero_point is None else [(weight.zero_point, _ZERO_GROUP)]
+    return [(bits, tiling.scale_group), *zeros]
+
+
+def _packed_codes(kind: Groups, data: Tensor, tiling: Tiling, grid: tuple[int, int]) -> Tensor:
+    shape = _code_shape(tiling, grid)
+    if not isinstance(kind, FourBit):
+        return _permuted(data, shape, _BYTE_ORDER).view(*grid, -1)
+    codes = _permuted(codes_of(data), shape, _NIBBLE_ORDER).view(*grid, -1, 4).short()
+    low, high = codes.new_tensor(kind.places)
+    halves: Tensor = ((codes & 7) << low | codes >> 3 << high).sum(3, dtype=torch.int16)
+    return halves.view(torch.uint8)
+
+
+def _unpacked_codes(kind: Groups, units: Tensor, tiling: Tiling) -> Tensor:
+    shape = _code_shape(tiling, units.shape[:2])
+    if not isinstance(kind, FourBit):
+        return _unpermuted(units, shape, _BYTE_ORDER)
+    halves = units.view(torch.int16).int()[..., None]
+    low, high = halves.new_tensor(kind.places)
+    codes = halves >> low & 7 | (halves >> high & 1) << 3
+    return bytes_of(_unpermuted(codes, shape, _NIBBLE_ORDER))
 
 
 def _tiling(pack: Pack, kind: str, group_size: int) -> Tiling:
@@ -191,24 +248,33 @@ def _tiling(pack: Pack, kind: str, group_size: int) -> Tiling:
     return max(fitting)
 
 
-def _four_bit(name: str) -> FourBit:
-    if not isinstance(kind := FORMATS.get(name), FourBit):
-        raise ValueError(f"format must be a 4-bit one, not {name!r}")
+def _kind(name: str) -> Groups:
+    if not isinstance(kind := FORMATS.get(name), Groups):
+        raise ValueError(f"format must be one that `prepare` takes, not {name!r}")
     return kind
 
 
-def _unit_bytes(tiling: Tiling, scale_type: torch.dtype) -> int:
-    weights = tiling.unit_rows * tiling.unit_k
-    return weights // 2 + weights // tiling.scale_group * scale_type.itemsize
+def _code_bytes(kind: Groups, tiling: Tiling) -> int:
+    return tiling.unit_rows * tiling.unit_k * kind.bits // 8
 
 
-def _shapes(tiling: Tiling, down: int, across: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    rows = (down, tiling.unit_rows // 16, 2, 8, across)
-    return (*rows, tiling.unit_k // 16, 2, 4, 2), (*rows, tiling.unit_k // tiling.scale_group)
+def _unit_bytes(name: str, tiling: Tiling, scale_type: torch.dtype) -> int:
+    kind, weights = _kind(name), tiling.unit_rows * tiling.unit_k
+    zeros = weights // _ZERO_GROUP * ("zero_point" in kind.extras)
+    return _code_bytes(kind, tiling) + weights // tiling.scale_group * scale_type.itemsize + zeros
 
 
-def _places(kind: str, device: torch.device) -> Tensor:
-    return torch.tensor(_four_bit(kind).places, dtype=torch.int16, device=device)
+def _grid(prepared: Prepared) -> tuple[int, int]:
+    """The units down and across."""
+    return prepared.data.shape[1], ceil_div(prepared.k, Tiling(*prepared.tiling).unit_k)
+
+
+def _scale_shape(tiling: Tiling, grid: Sequence[int], group: int) -> tuple[int, ...]:
+    return grid[0], tiling.unit_rows // 16, 2, 8, grid[1], tiling.unit_k // group
+
+
+def _code_shape(tiling: Tiling, grid: Sequence[int]) -> tuple[int, ...]:
+    return *_scale_shape(tiling, grid, 16), 2, 4, 2
 
 
 def _row_order(n: int, layout: Layout | None, device: torch.device) -> Tensor:

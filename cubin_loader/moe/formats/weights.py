@@ -18,8 +18,8 @@ from cubin_loader.moe.records import record
 class Quantized:
     """One projection of all local experts, [experts, n, k]. Make one with a class method.
 
-    A weight is its code, times its `scale`, times the `global_scale` if there is one. 4-bit codes
-    lie two to a byte along k, the even one low.
+    A weight is its code less any `zero_point`, times its `scale`, times any `global_scale`. 4-bit
+    codes lie two to a byte along k, the even one low.
     """
 
     format: str
@@ -28,6 +28,7 @@ class Quantized:
     _: KW_ONLY
     global_scale: Tensor | None = None  # [experts, 1 or n]
     input_scale: Tensor | None = None
+    zero_point: Tensor | None = None  # uint8, one for each scale
 
     @classmethod
     def fp8(cls, data: Tensor, scale: Tensor, *, input_scale: Tensor | None = None) -> Self:
@@ -91,7 +92,8 @@ class Quantized:
         """One expert's weights in fp32, for checks. The layer never does this."""
         if self.by_halves and self.shape[1] > 2:
             return self.by_rows().dequantize(expert)
-        values = FORMATS[self.format].decode(self.data[expert], self.scale[expert])
+        zeros = None if self.zero_point is None else self.zero_point[expert]
+        values = FORMATS[self.format].dequantize(self.data[expert], self.scale[expert], zeros)
         return values if self.global_scale is None else values * self.global_scale[expert, :, None]
 
     def __post_init__(self) -> None:
@@ -99,7 +101,7 @@ class Quantized:
         kind = FORMATS[self.format]
         arguments.check_tensor("data", self.data, [kind.code_type], ANY_WEIGHT)
         kind.check(self)
-        for name in ("global_scale", "input_scale"):
+        for name in ("global_scale", "input_scale", "zero_point"):
             if name not in kind.extras and getattr(self, name) is not None:
                 owners = [each.name.upper() for each in FORMATS.values() if name in each.extras]
                 raise ValueError(f"{name} belongs to {' and '.join(owners)} alone")

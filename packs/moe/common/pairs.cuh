@@ -20,6 +20,19 @@ template <class T> struct Pairs {
     return bits(__hmul2_rn(pair(a), pair(b)));
   }
 
+  // (a & MASK) ^ b. Given two constants, the compiler would take two instructions.
+  template <uint32_t MASK> __device__ static uint32_t masked(uint32_t a, uint32_t b) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(a), "n"(MASK), "r"(b));
+    return result;
+  }
+
+  // Both of `a`, minus the first or the second of `b`.
+  __device__ static uint32_t minus_one(uint32_t a, uint32_t b, bool second) {
+    const T one = second ? pair(b).y : pair(b).x;
+    return bits(__hsub2_rn(pair(a), Pair(one, one)));
+  }
+
   // Both of `a`, times the first or the second of `b`.
   __device__ static uint32_t times_one(uint32_t a, uint32_t b, bool second) {
     const T one = second ? pair(b).y : pair(b).x;

@@ -1,11 +1,11 @@
 // 4-bit weights as Blackwell's kernels take them: codes in rows, and the scales apart, swizzled.
-// layouts/four_bit.cuh says what Codes has.
+// layouts/codes.cuh says what Codes has.
 //
 // Four of a row's scales lie together in memory, as a quad. In a stage the scales follow the codes,
 // by quad and then by weight row.
 #pragma once
 
-#include "formats/layouts/four_bit.cuh"
+#include "formats/layouts/codes.cuh"
 #include "formats/layouts/rows.cuh"
 
 template <class Codes> class FourBitRows : public Rows<4> {
@@ -17,7 +17,7 @@ template <class Codes> class FourBitRows : public Rows<4> {
   static constexpr float GAIN = Codes::GAIN;
   static constexpr bool SCALES_APART = true;
 
-  static INDEX_MATH int bytes(int rows, int k) { return four_bit_bytes<Codes>(rows, k); }
+  static INDEX_MATH int bytes(int rows, int k) { return coded_bytes<Codes>(rows, k); }
 
   template <class C, int THREADS> class ScaleCopier {
    public:

@@ -1,22 +1,24 @@
-// 4-bit weights as `moe.prepare` lays them out: packing 1, in the order in which threads read them.
+// Weights as `moe.prepare` lays them out: packing 1, in the order in which threads read them.
 //
-// A unit is 64 weight rows by 64 K. It has 16 bytes of codes for each of 128 threads, and then for
-// each four threads the scales of their two rows. The `row` stride leads to the next 64 rows.
-// layouts/four_bit.cuh says what Codes has.
+// A unit is 64 weight rows by 64 K. It has a plane of codes, which is 16 bytes for each of 128
+// threads, or two planes if they are 8-bit. Then for each four threads come the scales of their two
+// rows, and a word of any zero points. The `row` stride leads to the next 64 rows.
+// layouts/codes.cuh says what Codes has.
 #pragma once
 
-#include "formats/layouts/four_bit.cuh"
+#include "formats/layouts/codes.cuh"
 
 template <class Codes> class Units : public FormatDefaults {
-  static constexpr int UNIT = four_bit_bytes<Codes>(64, 64), CODES = 64 * 64 / 2;
-  static constexpr int SCALES = UNIT - CODES;
+  static constexpr int PLANE = WARPGROUP * 16, PLANES = Codes::BITS / 4, CODES = PLANES * PLANE;
+  static constexpr int UNIT = coded_bytes<Codes>(64, 64), SCALES = UNIT - CODES;
+  static_assert(UNIT % ROW_BYTES == 0);
 
  public:
   using T = typename Codes::T;
   static constexpr Scaling SCALING = Codes::SCALING;
   static constexpr float GAIN = Codes::GAIN;
 
-  static INDEX_MATH int bytes(int rows, int k) { return four_bit_bytes<Codes>(rows, k); }
+  static INDEX_MATH int bytes(int rows, int k) { return coded_bytes<Codes>(rows, k); }
 
   // The map's axes are (128 bytes, their place along K, 64 rows, none, expert). Past the ends it
   // gives zeros, which decode to zeros.
@@ -55,8 +57,10 @@ template <class Codes> class Units : public FormatDefaults {
     int first_block_;
   };
 
-  // A strip is a quarter of each unit's codes and scales. Its stage has all the codes first.
+  // A strip is a quarter of each unit's planes and scales. Its stage has all the codes first.
   template <class C> struct StripCopier {
+    static_assert(C::SLABS * SCALES / 4 <= 32 * 16, "a lane copies one chunk of the scales");
+
     __device__ StripCopier(const Problem&, const Tensors&) {}
 
     __device__ static unsigned start(const Problem& problem, int expert, int strip, int k_step) {
@@ -69,10 +73,12 @@ template <class Codes> class Units : public FormatDefaults {
       const unsigned own = threadIdx.x % 32 * 16;
       const int quarter = step.strip & 3;
       const char* first = weights + uint64_t{step.start} * 16;
-      const char* codes = first + quarter * (CODES / 4) + own;
+      const char* codes = first + quarter * (PLANE / 4) + own;
 #pragma unroll
-      for (int unit = 0; unit < C::SLABS; ++unit) {
-        copy_chunk(stage + unit * (CODES / 4) + own, codes + unit * UNIT, unit * 64 < step.depth);
+      for (int plane = 0; plane < C::SLABS * PLANES; ++plane) {
+        const int unit = plane / PLANES;
+        copy_chunk(stage + plane * (PLANE / 4) + own,
+                   codes + (unit * UNIT + plane % PLANES * PLANE), unit * 64 < step.depth);
       }
       const int unit = own / (SCALES / 4), byte = quarter * (SCALES / 4) + own % (SCALES / 4);
       if (unit < C::SLABS) {
@@ -89,9 +95,37 @@ template <class Codes> class Units : public FormatDefaults {
     const uint32_t unit = stage + (WHOLE ? (block * C::SLABS + slab) * UNIT : slab * (CODES / 4));
     const uint32_t rest = WHOLE ? unit + CODES : stage + (C::SLABS * CODES + slab * SCALES) / 4;
     const int thread = block_thread<C>();
-    uint32_t codes[4], scales[2];
+    uint32_t codes[4 * PLANES], scales[2];
     read_words<4>(codes, unit + thread * 16);
-    read_words<SCALES / 128>(scales, rest + thread / 4 * (SCALES / 32));
-    decode_slab<Codes>(a, scales, [&](int k, int j) { return Codes::from_unit(codes[k], j); });
+    if constexpr (PLANES == 2) {
+      read_words<4>(codes + 4, unit + thread * 16 + (WHOLE ? PLANE : PLANE / 4));
+    }
+    const uint32_t own = rest + thread / 4 * (SCALES / 32);
+    if constexpr (Codes::ZERO_POINTS) {
+      const uint32_t zeros = read_with_zeros(scales, own);
+      decode_slab<Codes>(a, scales, [&](int k, int j) {
+        return Codes::from_unit(codes[k], j, zeros, k * 16 / Codes::GROUP);
+      });
+    } else {
+      read_words<SCALES / 128>(scales, own);
+      decode_slab<Codes>(a, scales, [&](int k, int j) {
+        return Codes::from_unit(codes[j * PLANES / 4 * 4 + k], j);
+      });
+    }
+  }
+
+ private:
+  // Gives the word of zero points. Three words are not aligned for any wider read.
+  __device__ static uint32_t read_with_zeros(uint32_t (&scales)[2], uint32_t address) {
+    if constexpr (Codes::GROUP == 64) {
+      read_words<2>(scales, address);
+      return scales[1];
+    } else {
+      uint32_t zeros;
+      read_words<1>(&zeros, address + 8);
+      read_words<1>(scales, address);
+      read_words<1>(scales + 1, address + 4);
+      return zeros;
+    }
   }
 };
