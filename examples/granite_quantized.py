@@ -79,8 +79,10 @@ def _calibrate(linear: nn.Module) -> None:
     if hasattr(linear, "weight_global_scale"):
         overall = utils.generate_gparam(weight.min(), weight.max())
         linear.weight_global_scale.data.copy_(overall)
-    scale, _ = utils.calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme, overall)
+    scale, zero = utils.calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme, overall)
     linear.weight_scale.data.copy_(scale.view(linear.weight_scale.shape))
+    if not scheme.symmetric:
+        linear.weight_zero_point.data.copy_(zero.view(linear.weight_zero_point.shape))
     for name in {"input_scale", "input_global_scale"} & dict(linear.named_parameters()).keys():
         getattr(linear, name).data.fill_(1 / 16)
 

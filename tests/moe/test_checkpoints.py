@@ -94,7 +94,8 @@ def compressed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "preset", ["NVFP4", "NVFP4A16", "MXFP4A16", "W4A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"]
+    "preset",
+    ["NVFP4", "NVFP4A16", "MXFP4A16", "W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"],
 )
 def test_what_compressed_tensors_saves(compressed, tmp_path, preset):
     theirs, ours = compressed(preset), load(tmp_path).experts
@@ -185,16 +186,9 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert row_error(output(tmp_path, x, ep_size=2, tp_size=2), block(x[None])[0][0]) < 1e-5
 
 
-def test_asymmetric_zero_points(compressed, tmp_path):
-    compressed("W4A16_ASYM")
-    with pytest.raises(CheckpointError, match="asymmetric zero points"):
-        load(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
         ({"quantization_config": {"quant_algo": "INT4_AWQ"}}, "quant_algo is 'INT4_AWQ'"),
         ({"quantization_config": DEEPSEEK_FP8 | {"weight_block_size": [1, 32]}}, r"\[1, 32\]"),
         ({"quantization_config": DEEPSEEK_FP8}, "is torch.float32, and the configuration says"),

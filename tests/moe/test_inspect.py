@@ -48,8 +48,10 @@ def test_it_says_why_a_model_cannot_run(model, run):
     said = run("inspect", model)
     assert said.code == 1 and "cannot run" in said.out
     assert f"layers 2: the checkpoint in {model} lacks the tensor {missing}" in said.out
-    edit_config(model, quantization_config={"quant_method": "awq"})
-    assert "layers 0-3: quant_method is 'awq', and there is no kernel" in run("inspect", model).out
+    edit_config(model, quantization_config={"quant_method": "awq", "version": "gemv"})
+    assert (
+        "layers 0-3: AWQ's version is 'gemv', and there is no kernel" in run("inspect", model).out
+    )
     said = run("inspect", model / "nowhere")
     assert said.code == 1 and "Give the folder of a downloaded checkpoint" in said.out
 

@@ -21,6 +21,7 @@ from cubin_loader.moe.testing.samples import random_experts
 from cubin_loader.runtime import loading
 
 SCHEMES = [None, "fp8_block", "fp8_tensor", "nvfp4", "mxfp4", "int4", "int4_128"]
+SCHEMES += ["int4_zp"]
 
 
 def layer_of(scheme=None, device="cpu", sizes=(8, 256, 128), **options):
@@ -127,7 +128,7 @@ def test_loading_writes_in_place(scheme, inference):
     assert as_bytes(dict(model.named_parameters())) == as_bytes(dict(other.named_parameters()))
 
 
-@pytest.mark.parametrize("scheme", [None, "nvfp4"])
+@pytest.mark.parametrize("scheme", [None, "nvfp4", "int4_zp"])
 def test_a_layer_on_the_meta_device_takes_its_tensors(scheme):
     source = layer_of(scheme, sizes=(2, 128, 64))
     for fill in (
@@ -157,6 +158,16 @@ def test_a_part_can_be_loaded_and_a_bad_state_changes_nothing():
     assert as_bytes(layer.state_dict()) == before | as_bytes(part)
 
 
+def test_zero_points_load_by_themselves():
+    layer, other = (layer_of("int4_zp", sizes=(2, 128, 64)) for _ in "ab")
+    before, name = as_bytes(layer.state_dict()), "down_zero_point"
+    part = {name: other.state_dict()[name]}
+    with pytest.raises(RuntimeError, match=f"{name} is over 15"):
+        layer.load_state_dict({name: part[name] + 16}, strict=False)
+    layer.load_state_dict(part, strict=False)
+    assert as_bytes(layer.state_dict()) == before | as_bytes(part) != before
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_new_dtype_is_for_the_activations_and_not_the_codes(scheme, device):
     layer = layer_of(scheme, device)
@@ -164,7 +175,8 @@ def test_a_new_dtype_is_for_the_activations_and_not_the_codes(scheme, device):
     expected, kept = layer(x, logits).float(), layer.state_dict()
     state = layer.half().state_dict()
     changed = {name for name in state if state[name].dtype != kept[name].dtype}
-    sides = {None: "{}", "int4": "{}_scale", "int4_128": "{}_scale"}.get(scheme, "{}_bias")
+    cast = getattr(layer.experts.down, "scale_type", None) == "f16"
+    sides = "{}_scale" if cast else "{}_bias" if scheme else "{}"
     assert changed == {t.format(s) for s in ("gate_up", "down") for t in (sides, "{}_bias")}
     assert row_error(layer(x.half(), logits), expected) < (0.06 if "fp8" in str(scheme) else 0.02)
     with pytest.raises(ValueError, match=r"dtype must be torch\.bfloat16 or torch\.float16"):

@@ -15,13 +15,16 @@ from cubin_loader.moe import Activation, Experts, Prepared, Quantized, Quantized
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.records import flatten
 from cubin_loader.moe.testing.samples import random_experts, random_states
 
 TOP2 = Routing.renormalize(2)
-FOUR_BIT = {"nvfp4": 16, "mxfp4": 32, "int4": 32, "int4_128": 128}
+PREPARED = {"nvfp4": 16, "mxfp4": 32, "int4": 32, "int4_128": 128}
+PREPARED |= {"int4_zp": 32, "int4_zp_128": 128}
 # What rounding a normal distribution to each format costs, with a little to spare.
 ERRORS = {"fp8_block": 0.03, "fp8_channel": 0.03, "fp8_tensor": 0.03}
 ERRORS |= {"nvfp4": 0.1, "mxfp4": 0.125, "int4": 0.1, "int4_128": 0.12}
+ERRORS |= {"int4_zp": 0.085, "int4_zp_128": 0.105}
 
 
 def as_bytes(*values):
@@ -37,6 +40,8 @@ def test_each_formats_codes_mean_what_their_standards_say():
     assert torch.equal(mxfp4.dequantize(0)[0], e2m1.repeat(2) / 4)
     int4 = Quantized.int4(data.view(torch.int32), torch.full((1, 1, 1), 2).bfloat16())
     assert int4.dequantize(0)[0].tolist() == list(range(-16, 16, 2)) * 2
+    with_zeros = Quantized.int4_zp(data, int4.scale, as_bytes(3).view(1, 1, 1))
+    assert with_zeros.dequantize(0)[0].tolist() == list(range(-6, 26, 2)) * 2
 
 
 @pytest.mark.parametrize(("scheme", "most"), ERRORS.items())
@@ -55,19 +60,21 @@ def test_the_quantizer(scheme, most):
 
 @settings(max_examples=60)
 @given(
-    st.sampled_from(list(FOUR_BIT)),
+    st.sampled_from(list(PREPARED)),
     st.sampled_from([None, "gate_first", "up_first", "interleaved"]),
     st.integers(1, 11),
     st.integers(1, 9),
 )
 def test_preparing_is_undone_exactly(scheme, layout, rows, groups):
-    weight = moe.quantize(torch.randn(2, 16 * rows, FOUR_BIT[scheme] * groups), scheme)
-    weight.data.random_(256)
+    weight = moe.quantize(torch.randn(2, 16 * rows, PREPARED[scheme] * groups), scheme)
+    if weight.data.dtype != E4M3:  # which has codes for NaN
+        weight.data.random_()
     prepared = moe.prepare(weight, layout)
     torch.save(vars(prepared), file := io.BytesIO())
     restored = Prepared(**torch.load(io.BytesIO(file.getvalue()))).restore()
-    assert torch.equal(restored.data, weight.data) and restored.scale.dtype == weight.scale.dtype
-    assert torch.equal(restored.scale.view(torch.uint8), weight.scale.view(torch.uint8))
+    for ours, theirs in zip(flatten(restored).tensors, flatten(weight).tensors, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
     assert torch.equal(prepared.dequantize(1), weight.dequantize(1))
 
 
@@ -87,6 +94,13 @@ def test_packing_1_never_changes(scheme, bits, scale_byte):
     assert stored[2048:].nonzero().tolist() == [[11 * 8 + scale_byte]]
 
 
+def test_the_place_of_a_zero_point_never_changes():
+    weight = moe.quantize(torch.zeros(1, 64, 64), "int4_zp")
+    weight.scale.zero_()
+    weight.zero_point[0, 27, 1] = 9
+    assert moe.prepare(weight, None).data.flatten().nonzero().tolist() == [[2048 + 11 * 12 + 11]]
+
+
 def layer_of(scheme, **options):
     return random_experts(4, 256, 128, device="cpu", scheme=scheme, **options)
 
@@ -102,8 +116,8 @@ def test_every_format_resolves_on_every_gpu(scheme, dtype, portable_pack):
     experts = layer_of(scheme, dtype=dtype)
     for gpu in ("8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0"):
         gemms = [k.attributes for k in kernels_for(experts, gpu) if "family" in k.attributes]
-        assert {a["weights"] for a in gemms} == {scheme.partition("_")[0]}
-        assert {a["fp8_tokens"] for a in gemms} == {gpu == "9.0" and "fp8" in scheme}
+        assert {a["weights"] for a in gemms} == {experts.down.format}
+        assert {a["fp8_tokens"] for a in gemms} == {gpu == "9.0" and scheme not in PREPARED}
     assert kernels_for(experts, pack=portable_pack)[1].attributes["family"] == "portable"
 
 
@@ -187,8 +201,8 @@ def weight(scheme, n=256, k=256):
     return moe.quantize(torch.randn(4, n, k), scheme)
 
 
-def with_scale(quantized, byte):
-    quantized.scale.view(torch.uint8)[2, 0, 0] = byte
+def with_byte(quantized, byte, part="scale"):
+    getattr(quantized, part).view(torch.uint8)[2, 0, 0] = byte
     return quantized
 
 
@@ -206,9 +220,15 @@ BAD = [
     ("scheme must be", lambda: weight("int8")),
     (
         "negative or NaN value for expert 2",
-        lambda: moe.prepare(with_scale(weight("nvfp4"), 0x7F), None),
+        lambda: moe.prepare(with_byte(weight("nvfp4"), 0x7F), None),
     ),
-    (r"limit of 2\^8", lambda: moe.prepare(with_scale(weight("mxfp4"), 136), None)),
+    (r"limit of 2\^8", lambda: moe.prepare(with_byte(weight("mxfp4"), 136), None)),
+    ("zero_point must be", lambda: dataclasses.replace(weight("int4_zp"), zero_point=None)),
+    ("belongs to INT4_ZP", lambda: dataclasses.replace(weight("int4"), zero_point=CODES)),
+    (
+        "zero_point is over 15 for expert 2",
+        lambda: moe.prepare(with_byte(weight("int4_zp"), 16, "zero_point"), None),
+    ),
     ("used as they are", lambda: moe.prepare(weight("fp8_block"), None)),
     ("both be FP8", lambda: Experts.quantized(weight("fp8_block"), weight("int4", k=128))),
     ("gate_up is not prepared", lambda: Experts(weight("int4"), weight("int4", k=128))),

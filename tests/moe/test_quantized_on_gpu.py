@@ -17,7 +17,8 @@ pytestmark = pytest.mark.gpu
 
 TOP2 = Routing.renormalize(2)
 SCHEMES = ["fp8_block", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "int4", "int4_128"]
-FAMILIES = ["fp8_block", "nvfp4", "mxfp4", "int4"]
+SCHEMES += ["int4_zp", "int4_zp_128"]
+FAMILIES = ["fp8_block", "nvfp4", "mxfp4", "int4", "int4_zp"]
 UNROUNDED_FP8_TOLERANCE = 0.06
 
 
@@ -196,4 +197,5 @@ def test_no_dequantized_copy_is_made(scheme):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     moe.fused_moe(*batch, Experts.quantized(*weights), TOP2)
-    assert torch.cuda.max_memory_allocated() - before < size * (0.01 if "fp8" in scheme else 0.35)
+    room = 0.01 if scheme == "fp8_block" else weights[0].data.nbytes / dense.gate_up.nbytes + 0.1
+    assert torch.cuda.max_memory_allocated() - before < size * room

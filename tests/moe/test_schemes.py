@@ -62,6 +62,26 @@ def int4(group, gptq=False, signed=False):
     return store
 
 
+def with_zeros(group, form, zero=None):
+    """INT4 as `compressed`, `gptq`, `gptq_v2` or `awq`, with random zero points or one for all."""
+
+    def by_rows(values):  # [columns, n / 8]
+        order = [0, 2, 4, 6, 1, 3, 5, 7] if form == "awq" else range(8)
+        return packed(values.T.unflatten(1, (-1, 8))[..., order].flatten(1), 8, torch.int32)
+
+    def store(module, n, k):
+        codes, (grid, each) = torch.randint(16, (n, k)), scales(n, k, 1, group, torch.float16, 0.02)
+        zeros = torch.randint(16, grid.shape) if zero is None else torch.full(grid.shape, zero)
+        words, zero_words = packed(codes, 8, torch.int32), by_rows(zeros)
+        parts = {"weight_packed": words, "weight_scale": grid, "weight_zero_point": zero_words.T}
+        if form != "compressed":
+            parts = {"qweight": by_rows(codes) if form == "awq" else words.T, "scales": grid.T}
+            parts["qzeros"] = zero_words - 0x11111111 * (form == "gptq")
+        return parts, (codes - zeros.repeat_interleave(group or k, 1)[:, :k]) * each
+
+    return store
+
+
 def compressed(inputs=None, **weights):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "config_groups": {"only": group}}
@@ -81,6 +101,9 @@ def floats(bits, group):
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM", "zero_point": True}
+IN_AWQ = AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}
+ASYMMETRIC = {"sym": False, "group_size": 64}
 NVFP4 = fp4("weight", "weight_scale", 16, E4M3, weight_scale_2=0.75)
 SCHEMES = {
     "16 bits": (None, plain),
@@ -99,6 +122,20 @@ SCHEMES = {
     "INT4": (integers(64), int4(64)),
     "signed INT4": (integers(32), int4(32, signed=True)),
     "INT4 rows": (integers(None), int4(None)),
+    "AWQ": (AWQ, with_zeros(128, "awq")),
+    "GPTQ zeros": (GPTQ | ASYMMETRIC, with_zeros(64, "gptq")),
+    "GPTQ v2 zeros": (
+        GPTQ | ASYMMETRIC | {"checkpoint_format": "gptq_v2"},
+        with_zeros(64, "gptq_v2"),
+    ),
+    "AutoRound zeros": (
+        AUTO_ROUND | ASYMMETRIC | {"packing_format": "auto_round"},
+        with_zeros(64, "gptq_v2"),
+    ),
+    "AutoRound in AWQ": (IN_AWQ, with_zeros(128, "awq", 8)),
+    "AutoRound zeros in AWQ": (IN_AWQ | ASYMMETRIC, with_zeros(64, "awq")),
+    "INT4 zeros": (integers(32, symmetric=False), with_zeros(32, "compressed")),
+    "INT4 zeros by rows": (integers(None, symmetric=False), with_zeros(None, "compressed")),
     "MXFP4": (floats(4, 32), fp4("weight_packed", "weight_scale", 32, E8M0)),
     "CT NVFP4": (
         floats(4, 16),
@@ -136,7 +173,7 @@ def test_the_kernels_run_each_ranks_share(tmp_path, scheme):
             assert error < (0.15 if fp8 else 0.015), (rank, size, count)
 
 
-@pytest.mark.parametrize("scheme", ["16 bits", "blocks", "GPTQ", "NVFP4"])
+@pytest.mark.parametrize("scheme", ["16 bits", "blocks", "GPTQ", "AWQ", "NVFP4"])
 def test_the_shared_expert_can_join_the_routed_ones(tmp_path, scheme):
     expected = write(tmp_path, *SCHEMES[scheme][::-1], shared=256)(x := tokens())
     loaded = load(tmp_path)
@@ -256,6 +293,8 @@ def test_modelopts_fused_and_transposed_experts(tmp_path, scheme):
         ("INT4", "weight_scale", -1, "negative"),
         ("GPTQ", "scales", 0, "zero"),
         ("AutoRound", "scales", torch.inf, "infinite"),
+        ("AWQ", "scales", 0, "zero"),
+        ("AWQ", "qzeros", None, ""),
         ("GPTQ", "g_idx", 1, "not in order"),
     ],
 )
@@ -280,6 +319,7 @@ def test_one_bad_scale_is_named(tmp_path, scheme, ending, value, words):
         ("blocks", {"weight": 0, "weight_scale_inv": 0}),
         ("NVFP4", {"weight": 0x80, "weight_scale": 0, "weight_scale_2": 0}),
         ("INT4", {"weight_packed": 0x88, "weight_scale": 0}),
+        ("AWQ", {"qweight": 0x33, "qzeros": 0x33, "scales": 0}),
     ],
 )
 def test_true_zeros_load(tmp_path, scheme, zeros):
@@ -304,8 +344,8 @@ def test_a_bad_shared_expert_fails_only_those_who_ask_for_it(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "awq"}, "no kernel for INT4 with zero points"),
-        (GPTQ | {"sym": False}, "zero points, and there is no kernel"),
+        (AWQ | {"version": "gemv"}, "version is 'gemv'"),
+        (AUTO_ROUND | ASYMMETRIC | {"packing_format": "other"}, "packing_format is 'other'"),
         (GPTQ | {"bits": 8}, "no kernel for INT8"),
         (GPTQ | {"desc_act": True}, "desc_act is true.*reordered"),
         (GPTQ | {"group_size": 16}, "groups of 16"),

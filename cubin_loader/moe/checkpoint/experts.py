@@ -75,7 +75,8 @@ class StoredExperts:
         scheme, tensors = self.schemes(range(1))[0], self.checkpoint.tensors
         name = tensors.find(self._gate_up[0].replace("#", "0"), scheme.data)
         shape = tensors.shape(name) or [0]
-        return shape[-1 if scheme.transposed else 0] // (2 if self._fused else 1)
+        rows = shape[-1 if scheme.transposed else 0] * scheme.element[0]
+        return rows // (2 if self._fused else 1)
 
     def read(self, size: int, target: Target) -> Experts:
         rank, dtype, device, advance = target

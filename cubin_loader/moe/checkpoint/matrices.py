@@ -17,17 +17,18 @@ from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors
 from cubin_loader.moe.checkpoint.schemes.base import LEFT_OUT, WHOLE, Block, Scheme, reordered
 from cubin_loader.moe.checkpoint.shares import size_step
 from cubin_loader.moe.formats.base import E4M3
+from cubin_loader.moe.formats.four_bit import bytes_of
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.formats.weights import Quantized
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
-_STORED_SCALES = {
+_STORED_SCALES = {  # the others' are floats
     "fp8": (*arguments.FLOATS, *_E8M0),
     "nvfp4": (E4M3, torch.uint8),
     "mxfp4": _E8M0,
-    "int4": tuple(arguments.FLOATS),
 }
+_NIBBLES = 8  # in a word
 
 Grain = tuple[int, int]  # the rows and columns that a scale serves in the result
 
@@ -137,12 +138,14 @@ class Reader:
         # FP8's kernels are fastest with scales in fp32, and these are ours to convert.
         scale_type = kind.scale_type_for(self._dtype) or kind.scale_types[0]
         scale_type = torch.float32 if scheme.format == "fp8" else scale_type
-        width = self._width // min(2, scheme.per_element)
+        width = self._width * kind.bits // 8
         wholes = {
             "data": new(0, kind.code_type, self._n, width),
             # INT4's code 0 is not zero, so 4-bit padding has scales of zero.
             "scale": new(int(not kind.packed), scale_type, *grid),
         }
+        if scheme.zero_point:
+            wholes["zero_point"] = new(0, torch.uint8, *grid)
         if scheme.global_scale:
             rows = self._n if len(self._experts[0]) > 1 else 1
             wholes["global_scale"] = new(1, torch.float32, rows)
@@ -158,14 +161,19 @@ class Reader:
                 f"{name} is {dtype}, and the configuration says that it is "
                 f"{scheme.format or 'not quantized'}. See its {', '.join(LEFT_OUT)}"
             )
-        parts = {"data": _Part(tensors, m, name, (1, scheme.per_element))}
+        parts = {"data": _Part(tensors, m, name, scheme.element)}
         for key in ("scale", "global_scale", "input_scale") if scheme.format else ():
             if endings := getattr(scheme, key):
                 name, own = tensors.find(m.module, endings), key == "scale"
                 parts[key] = _Part(tensors, m, name, scheme.block if own else WHOLE)
-                types = _STORED_SCALES[scheme.format or ""] if own else arguments.FLOATS
-                if (dtype := tensors.dtype(name)) not in types:
+                types = _STORED_SCALES.get(scheme.format or "") if own else None
+                if (dtype := tensors.dtype(name)) not in (types or arguments.FLOATS):
                     raise CheckpointError(f"{name} is {dtype}, which no scale of {scheme} is")
+        if scheme.zero_point:
+            name = tensors.find(m.module, scheme.zero_point)
+            if (dtype := tensors.dtype(name)) != torch.int32:
+                raise CheckpointError(f"{name} is {dtype}, and packed zero points are torch.int32")
+            parts["zero_point"] = _Part(tensors, m, name, (_NIBBLES, scheme.block[1]))
         return parts
 
     def _read(
@@ -176,7 +184,8 @@ class Reader:
             return read
         self._check_order(scheme, m)
         kind, name, scale = FORMATS[scheme.format], parts["scale"].name, read["scale"]
-        data = read["data"] = read["data"].contiguous().view(kind.code_type)
+        data = read["data"] = _codes(scheme, read["data"], m.rows)
+        zeros = _zero_points(scheme, read["zero_point"], m.rows) if scheme.zero_point else None
         if scheme.format == "fp8":
             scale = (scale.view(_E8M0[1]) if scale.dtype in _E8M0 else scale).float()
         elif scale.itemsize == 1:
@@ -185,10 +194,11 @@ class Reader:
             if (stored := scheme.block[axis] or (m.n, m.k)[axis]) != grain[axis]:
                 places = torch.tensor(part[:: grain[axis]]) // stored - part.start // stored
                 scale = scale.index_select(axis, places)
-        scales.check_weight_scale(name, scheme, data, scale)
+                zeros = None if zeros is None else zeros.index_select(axis, places)
+        scales.check_weight_scale(name, scheme, data, scale, zeros)
         if (wanted := kind.scale_type_for(self._dtype)) and wanted != scale.dtype:
             scales.check_values(f"{name}, as {wanted},", scale.to(wanted), signed=True)
-        read["scale"] = scale
+        read |= {"scale": scale} | ({} if zeros is None else {"zero_point": zeros})
         if scheme.global_scale:
             name, overall = parts["global_scale"].name, read["global_scale"].float().reshape(())
             scales.check_values(name, overall, zero=not scheme.global_divides)
@@ -205,6 +215,25 @@ class Reader:
             groups = self._tensors.read(name, *(m.expert or ())[:1]).long()
             if not torch.equal(groups, torch.arange(m.k) // (scheme.block[1] or m.k)):
                 raise reordered(f"{name} is not in order")
+
+
+def _codes(scheme: Scheme, stored: Tensor, rows: range) -> Tensor:
+    """As `Quantized` has them."""
+    if scheme.row_places:
+        stored = bytes_of(_by_row(stored, rows, scheme.row_places))
+    return stored.contiguous().view(FORMATS[scheme.format or ""].code_type)
+
+
+def _zero_points(scheme: Scheme, words: Tensor, rows: range) -> Tensor:
+    """GPTQModel takes the ones off a whole word, so a zero point of 0 borrows from the next."""
+    words = words + 0x11111111 * scheme.zeros_less_one
+    return _by_row(words, rows, scheme.row_places or range(_NIBBLES))
+
+
+def _by_row(words: Tensor, rows: range, places: Sequence[int]) -> Tensor:
+    """From the words that hold these rows, eight to each."""
+    nibbles = torch.stack([(words >> 4 * place & 15).to(torch.uint8) for place in places], 1)
+    return nibbles.flatten(0, 1).narrow(0, rows.start % _NIBBLES, len(rows))
 
 
 class _Part:

@@ -21,7 +21,9 @@ def check_values(name: str, scale: Tensor, *, signed: bool = False, zero: bool =
         raise _damaged(name, "of zero")
 
 
-def check_weight_scale(name: str, scheme: Scheme, data: Tensor, scale: Tensor) -> None:
+def check_weight_scale(
+    name: str, scheme: Scheme, data: Tensor, scale: Tensor, zero_point: Tensor | None
+) -> None:
     """`scale` is as `Format.decode` takes it."""
     kind = FORMATS[scheme.format or ""]
     if scale.dtype == torch.uint8:  # a power of two, which has no zero and no sign
@@ -29,11 +31,12 @@ def check_weight_scale(name: str, scheme: Scheme, data: Tensor, scale: Tensor) -
         if isinstance(kind, Groups) and (fault := kind.fault_in("scale", scale)):
             raise CheckpointError(f"{name} has a scale that {fault}")
         return
-    # AutoRound gives each of INT4's scales the sign that puts the largest weight at -8. It also
+    # AutoRound gives each scale the sign that puts the largest weight at the lowest code. It also
     # writes under other names, and is then known by its even mix of signs.
-    mixed = scheme.format == "int4" and abs((scale < 0).float().mean() - 0.5) < _MIX
+    mixed = kind.name.startswith("int") and abs((scale < 0).float().mean() - 0.5) < _MIX
     check_values(name, scale, signed=scheme.signed_scales or bool(mixed))
-    if (zeros := scale.float() == 0).any() and kind.decode(data, zeros.float()).any():
+    zeros = scale.float() == 0
+    if zeros.any() and kind.dequantize(data, zeros.float(), zero_point).any():
         raise _damaged(name, "of zero, beside codes that are not")
 
 

@@ -66,6 +66,15 @@ class Quantized:
         """Values plus 8, in uint8 or int32, with a 16-bit scale for each 32 or 128 of k."""
         return cls("int4", viewed("data", data, torch.uint8, torch.int32), scale)
 
+    @classmethod
+    def int4_zp(cls, data: Tensor, scale: Tensor, zero_point: Tensor) -> Self:
+        """Codes from 0 to 15, in uint8 or int32, with a 16-bit scale for each group of k.
+
+        A group is any multiple of 32. `zero_point` is uint8, not packed, and of the scales' shape.
+        """
+        data = viewed("data", data, torch.uint8, torch.int32)
+        return cls("int4_zp", data, scale, zero_point=zero_point)
+
     @property
     def shape(self) -> tuple[int, int, int]:
         experts, n, width = self.data.shape

@@ -5,5 +5,6 @@
 #include "formats/dense_transposed.cuh"
 #include "formats/fp8.cuh"
 #include "formats/int4.cuh"
+#include "formats/int4_zp.cuh"
 #include "formats/mxfp4.cuh"
 #include "formats/nvfp4.cuh"

@@ -9,11 +9,11 @@ import torch
 
 from cubin_loader.moe import arguments
 from cubin_loader.moe.checkpoint.files import CheckpointError, no_kernel
-from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.formats.int4 import Int4
 from cubin_loader.moe.formats.mxfp4 import Mxfp4
 from cubin_loader.moe.formats.nvfp4 import Nvfp4
+from cubin_loader.moe.formats.table import FORMATS
 
 Settings = Mapping[str, Any]
 Block = tuple[int | None, int | None]  # the rows and columns that a scale serves; None is all
@@ -22,8 +22,10 @@ WHOLE, CHANNELS, BLOCKS = (None, None), (1, None), (FP8_GROUP, FP8_GROUP)
 NVFP4, MXFP4 = (1, Nvfp4.group), (1, Mxfp4.group)
 LEFT_OUT = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert")
 
+AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
 # By the weights in an element.
-_CODES = {1: (E4M3,), 2: (torch.uint8, torch.int8), 8: (torch.int32,)}
+_WORDS = {2: (torch.uint8, torch.int8), 8: (torch.int32,)}
 
 
 class Scheme(NamedTuple):
@@ -40,10 +42,21 @@ class Scheme(NamedTuple):
     transposed: bool = False
     group_index: str | None = None  # if this tensor is there, it must leave the columns in order
     signed_scales: bool = False
+    zero_point: str | None = None  # int32, each of which holds those of eight rows
+    zeros_less_one: bool = False
+    # If an element of the data holds eight rows too: the nibble of each, there and in `zero_point`.
+    row_places: tuple[int, ...] | None = None
+
+    @property
+    def element(self) -> tuple[int, int]:
+        """The rows and columns in one element of the data."""
+        return (self.per_element, 1) if self.row_places else (1, self.per_element)
 
     @property
     def data_types(self) -> tuple[torch.dtype, ...]:
-        return _CODES[self.per_element] if self.format else tuple(arguments.FLOATS)
+        if self.format is None:
+            return tuple(arguments.FLOATS)
+        return _WORDS.get(self.per_element, (FORMATS[self.format].code_type,))
 
     def __str__(self) -> str:
         if self.format is None:
@@ -51,7 +64,8 @@ class Scheme(NamedTuple):
         rows, columns = self.block
         size = f"groups of {columns}" if rows == 1 else f"blocks of {rows} x {columns}"
         unit = size if columns else "channel" if rows else "tensor"
-        return f"{self.format.upper()} by {unit}" + ", static" * bool(self.input_scale)
+        traits = ", static" * bool(self.input_scale) + ", with zero points" * bool(self.zero_point)
+        return f"{self.format.partition('_')[0].upper()} by {unit}{traits}"
 
 
 class Writer:
@@ -110,17 +124,14 @@ def pattern(text: str) -> re.Pattern[str]:
         raise CheckpointError(f"the quantization settings' {text!r} is faulty: {error}") from None
 
 
-def integer_block(module: str, bits: object, symmetric: object, group: object) -> Block:
-    """Of INT4 as the kernels have it. A group of -1 is a whole row."""
+def integers(module: str, bits: object, group: object, zero_point: str | None) -> Scheme:
+    """Unsigned, in words of 32 bits. A group of -1 is a whole row."""
     if bits != 4:
         raise no_kernel(f"{module} has integers of {bits} bits", f"INT{bits} weights")
-    if not symmetric:
-        raise no_kernel(f"{module} has asymmetric zero points", "INT4 that is not symmetric")
-    if group == -1:
-        return CHANNELS
-    if not isinstance(group, int) or group < 1 or group % Int4.group:
+    if not isinstance(group, int) or (group != -1 and (group < 1 or group % Int4.group)):
         raise no_kernel(f"{module} has groups of {group}", f"any but multiples of {Int4.group}")
-    return 1, group
+    name, block = "int4_zp" if zero_point else "int4", CHANNELS if group == -1 else (1, group)
+    return Scheme(name, block=block, per_element=8, zero_point=zero_point)
 
 
 def fp8_block(module: str, block: Any) -> Block:

@@ -13,7 +13,7 @@ from cubin_loader.moe.checkpoint.schemes.base import (
     Settings,
     Writer,
     fp8_block,
-    integer_block,
+    integers,
     reordered,
 )
 
@@ -23,10 +23,10 @@ _IN_THE_WEIGHTS = ("weight_input", "weight_output")
 class CompressedTensors(Writer):
     methods = ("compressed-tensors",)
     loads = (
-        "FP8 by tensor, channel or block; NVFP4; MXFP4; symmetric INT4; transforms that are "
-        "folded into the weights"
+        "FP8 by tensor, channel or block; NVFP4; MXFP4; INT4, with zero points or without; "
+        "transforms that are folded into the weights"
     )
-    refuses = "Zero points, INT8, MXFP8, W4A8, `actorder: group`, sparsity, other transforms"
+    refuses = "INT8, MXFP8, W4A8, `actorder: group`, sparsity, other transforms"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -60,10 +60,9 @@ class CompressedTensors(Writer):
         block = block or tuple(weights.get("block_structure") or (1, size))
         symmetric = weights.get("symmetric", True)
         if weights.get("type") == "int":
-            block = integer_block(module, bits, symmetric, -1 if block == CHANNELS else size)
-            return Scheme(
-                "int4", "weight_packed", block=block, per_element=8, group_index="weight_g_idx"
-            )
+            zeros = None if symmetric else "weight_zero_point"
+            stored = integers(module, bits, -1 if block == CHANNELS else size, zeros)
+            return stored._replace(data="weight_packed", group_index="weight_g_idx")
         if not symmetric:
             raise no_kernel(f"{module} has asymmetric zero points", "floats that have them")
         if bits == 8:

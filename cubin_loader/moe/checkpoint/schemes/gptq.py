@@ -1,25 +1,34 @@
 """GPTQ, and those that write its form or AWQ's.
 
-Symmetric GPTQ is our INT4, transposed. Its zero is 8 whatever `qzeros` holds, since writers store
-7 or 8 there without saying which.
+GPTQ's codes are ours, transposed. If it is symmetric, its zero is the middle code whatever `qzeros`
+holds, since writers store that or one less without saying which.
 """
 
 from cubin_loader.moe.checkpoint.files import no_kernel
 from cubin_loader.moe.checkpoint.schemes.base import (
+    AWQ_PLACES,
     Modules,
     Scheme,
     Settings,
     Writer,
-    integer_block,
+    integers,
     pattern,
     reordered,
 )
 
+# AutoRound's names for the forms.
+_PACKINGS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+}
+
 
 class Gptq(Writer):
     methods = ("gptq",)
-    loads = "Symmetric INT4, with `dynamic` rules"
-    refuses = "Zero points, other widths, `desc_act`"
+    loads = "INT4, with zero points or without, as `gptq` or `gptq_v2`; `dynamic` rules"
+    refuses = "Other widths, `desc_act`"
 
     def scheme(self, module: str) -> Scheme:
         settings = dict(self.settings)
@@ -29,15 +38,16 @@ class Gptq(Writer):
                     return Scheme()
                 settings |= changes
                 break
-        if (form := settings.get("checkpoint_format", "gptq")) not in ("gptq", "gptq_v2"):
+        form = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+        if form not in ("gptq", "gptq_v2"):
             raise no_kernel(f"checkpoint_format is {form!r}", "that packing")
-        return _scheme(module, settings)
+        return _scheme(module, settings, form)
 
 
 class AutoRound(Writer):
     methods = ("auto-round",)
-    loads = "Symmetric INT4 in GPTQ's packing, with `extra_config`"
-    refuses = "Zero points, other widths and types, AWQ's packing"
+    loads = "INT4, with zero points or without, in GPTQ's packing or AWQ's; `extra_config`"
+    refuses = "Other widths and types"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -53,28 +63,41 @@ class AutoRound(Writer):
         settings = {**self.settings, **(self._extra.get(module) or next(matching, {}))}
         if settings["bits"] >= 16:
             return Scheme()
-        if (kind := settings.get("data_type", "int")) not in ("int", "int_sym"):
+        if (kind := settings.get("data_type", "int")) not in ("int", "int_sym", "int_asym"):
             raise no_kernel(f"data_type is {kind!r}", "AutoRound's types other than int")
-        scheme = _scheme(module, settings)
-        if "awq" in (packing := settings.get("packing_format", "")):
-            raise no_kernel(f"packing_format is {packing!r}", "AWQ's packing")
-        return scheme
+        packing = settings.get("packing_format") or settings.get("backend") or ""
+        # With no zero points, all packings but AWQ's are alike.
+        alike = "gptq" if settings.get("sym", True) else None
+        if not (form := "awq" if "awq" in packing else _PACKINGS.get(packing, alike)):
+            raise no_kernel(f"packing_format is {packing!r}", f"any but {', '.join(_PACKINGS)}")
+        return _scheme(module, settings, form)
 
 
 class Awq(Writer):
     methods = ("awq",)
-    loads = ""
-    refuses = "Zero points, which it always has"
+    loads = "INT4 with zero points, in the version `gemm`"
+    refuses = "Other widths and versions"
 
     def scheme(self, module: str) -> Scheme:
-        raise no_kernel("quant_method is 'awq'", "INT4 with zero points")
+        settings = self.settings
+        for key in ("version", "format"):
+            if (version := settings.get(key) or "gemm").lower() != "gemm":
+                raise no_kernel(f"AWQ's {key} is {version!r}", "any packing but `gemm`")
+        # Its kernels read `qzeros` whatever `zero_point` says.
+        return _scheme(module, {"bits": 4, "group_size": 128, **settings, "sym": False}, "awq")
 
 
-def _scheme(module: str, settings: Settings) -> Scheme:
-    group = settings.get("group_size")
-    block = integer_block(module, settings.get("bits"), settings.get("sym", True), group)
+def _scheme(module: str, settings: Settings, form: str) -> Scheme:
+    bits, group = settings.get("bits"), settings.get("group_size")
+    stored = integers(module, bits, group, None if settings.get("sym", True) else "qzeros")
     if settings.get("desc_act") and group != -1 and not settings.get("static_groups"):
         raise reordered("desc_act is true")
-    rounded = "auto-round" in (settings["quant_method"], settings.get("provider"))
-    stored = Scheme("int4", "qweight", "scales", block, per_element=8, transposed=True)
-    return stored._replace(group_index="g_idx", signed_scales=rounded)
+    return stored._replace(
+        data="qweight",
+        scale="scales",
+        transposed=True,
+        group_index="g_idx",
+        signed_scales="auto-round" in (settings["quant_method"], settings.get("provider")),
+        zeros_less_one=form == "gptq",
+        row_places=AWQ_PLACES if form == "awq" else None,
+    )

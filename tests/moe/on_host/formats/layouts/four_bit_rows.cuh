@@ -1,0 +1,4 @@
+// units.cpp runs no other layout than units.
+#pragma once
+
+template <class Codes> class FourBitRows;
