@@ -95,7 +95,18 @@ def compressed(tmp_path):
 
 @pytest.mark.parametrize(
     "preset",
-    ["NVFP4", "NVFP4A16", "MXFP4A16", "W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"],
+    [
+        "NVFP4",
+        "NVFP4A16",
+        "MXFP4A16",
+        "W4A16",
+        "W4A16_ASYM",
+        "FP8",
+        "FP8_DYNAMIC",
+        "FP8_BLOCK",
+        "W8A16",
+        "W8A8",
+    ],
 )
 def test_what_compressed_tensors_saves(compressed, tmp_path, preset):
     theirs, ours = compressed(preset), load(tmp_path).experts

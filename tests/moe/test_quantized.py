@@ -21,10 +21,12 @@ from cubin_loader.moe.testing.samples import random_experts, random_states
 TOP2 = Routing.renormalize(2)
 PREPARED = {"nvfp4": 16, "mxfp4": 32, "int4": 32, "int4_128": 128}
 PREPARED |= {"int4_zp": 32, "int4_zp_128": 128}
+PREPARED |= {"int8": 32, "int8_128": 128, "int8_channel": 32}
 # What rounding a normal distribution to each format costs, with a little to spare.
 ERRORS = {"fp8_block": 0.03, "fp8_channel": 0.03, "fp8_tensor": 0.03}
 ERRORS |= {"nvfp4": 0.1, "mxfp4": 0.125, "int4": 0.1, "int4_128": 0.12}
 ERRORS |= {"int4_zp": 0.085, "int4_zp_128": 0.105}
+ERRORS |= {"int8": 0.006, "int8_128": 0.007, "int8_channel": 0.008}
 
 
 def as_bytes(*values):
@@ -42,6 +44,8 @@ def test_each_formats_codes_mean_what_their_standards_say():
     assert int4.dequantize(0)[0].tolist() == list(range(-16, 16, 2)) * 2
     with_zeros = Quantized.int4_zp(data, int4.scale, as_bytes(3).view(1, 1, 1))
     assert with_zeros.dequantize(0)[0].tolist() == list(range(-6, 26, 2)) * 2
+    int8 = Quantized.int8(torch.arange(-128, 128).char().view(1, 1, -1), int4.scale[0])
+    assert int8.dequantize(0)[0].tolist() == list(range(-256, 256, 2))
 
 
 @pytest.mark.parametrize(("scheme", "most"), ERRORS.items())
@@ -56,6 +60,14 @@ def test_the_quantizer(scheme, most):
         ].float().norm()
         assert error < most
     assert not quantized.dequantize(2).any()
+
+
+def test_the_place_of_an_8_bit_code_never_changes():
+    """Row 27 at k = 41 is thread 44's, in step 2 of the second plane."""
+    weight = Quantized.int8(torch.zeros(1, 64, 64).char(), torch.zeros(1, 64).half())
+    weight.data[0, 27, 41] = -3
+    stored = moe.prepare(weight, None).data.flatten()
+    assert (stored.nonzero().tolist(), stored.max()) == ([[2048 + 44 * 16 + 2 * 4 + 3]], 253)
 
 
 @settings(max_examples=60)
@@ -217,7 +229,7 @@ BAD = [
         lambda: dataclasses.replace(weight("nvfp4"), data=weight("nvfp4", k=512).data),
     ),
     ("multiple of 32; pad it", lambda: weight("mxfp4", k=48)),
-    ("scheme must be", lambda: weight("int8")),
+    ("scheme must be", lambda: weight("int3")),
     (
         "negative or NaN value for expert 2",
         lambda: moe.prepare(with_byte(weight("nvfp4"), 0x7F), None),

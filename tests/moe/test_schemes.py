@@ -62,6 +62,20 @@ def int4(group, gptq=False, signed=False):
     return store
 
 
+def int8(group, form, rows=1):
+    def store(module, n, k):
+        codes = torch.randint(-128, 128, (n, k))
+        grid, each = scales(n, k, rows, group, torch.float16, 0.001)
+        words = (codes + 128).byte().view(torch.int32)
+        return {
+            "gptq": {"qweight": words.T, "scales": grid.T},
+            "pack-quantized": {"weight_packed": words, "weight_scale": grid},
+            "int-quantized": {"weight": codes.char(), "weight_scale": grid},
+        }[form], codes * each
+
+    return store
+
+
 def with_zeros(group, form, zero=None):
     """INT4 as `compressed`, `gptq`, `gptq_v2` or `awq`, with random zero points or one for all."""
 
@@ -103,6 +117,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM", "zero_point": True}
 IN_AWQ = AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}
+UNPACKED = {"format": "int-quantized"}
 ASYMMETRIC = {"sym": False, "group_size": 64}
 NVFP4 = fp4("weight", "weight_scale", 16, E4M3, weight_scale_2=0.75)
 SCHEMES = {
@@ -136,6 +151,13 @@ SCHEMES = {
     "AutoRound zeros in AWQ": (IN_AWQ | ASYMMETRIC, with_zeros(64, "awq")),
     "INT4 zeros": (integers(32, symmetric=False), with_zeros(32, "compressed")),
     "INT4 zeros by rows": (integers(None, symmetric=False), with_zeros(None, "compressed")),
+    "GPTQ INT8": (GPTQ | {"bits": 8}, int8(128, "gptq")),
+    "INT8": (integers(64, num_bits=8), int8(64, "pack-quantized")),
+    "INT8 rows": (integers(None, num_bits=8) | UNPACKED, int8(None, "int-quantized")),
+    "INT8 tensor": (
+        compressed(type="int", num_bits=8, strategy="tensor") | UNPACKED,
+        int8(None, "int-quantized", None),
+    ),
     "MXFP4": (floats(4, 32), fp4("weight_packed", "weight_scale", 32, E8M0)),
     "CT NVFP4": (
         floats(4, 16),
@@ -294,6 +316,7 @@ def test_modelopts_fused_and_transposed_experts(tmp_path, scheme):
         ("GPTQ", "scales", 0, "zero"),
         ("AutoRound", "scales", torch.inf, "infinite"),
         ("AWQ", "scales", 0, "zero"),
+        ("INT8 rows", "weight_scale", -1, "negative"),
         ("AWQ", "qzeros", None, ""),
         ("GPTQ", "g_idx", 1, "not in order"),
     ],
@@ -346,7 +369,9 @@ def test_a_bad_shared_expert_fails_only_those_who_ask_for_it(tmp_path):
     [
         (AWQ | {"version": "gemv"}, "version is 'gemv'"),
         (AUTO_ROUND | ASYMMETRIC | {"packing_format": "other"}, "packing_format is 'other'"),
-        (GPTQ | {"bits": 8}, "no kernel for INT8"),
+        (GPTQ | {"bits": 3}, "no kernel for INT3"),
+        (GPTQ | {"bits": 8, "sym": False}, "zero points, and there is no kernel for INT8"),
+        (IN_AWQ | {"bits": 8}, "8 bits in AWQ's packing"),
         (GPTQ | {"desc_act": True}, "desc_act is true.*reordered"),
         (GPTQ | {"group_size": 16}, "groups of 16"),
         (integers(128, actorder="group"), "actorder.*reordered"),

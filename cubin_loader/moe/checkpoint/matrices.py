@@ -109,6 +109,8 @@ class Reader:
         """The rows that a scale serves in the result: one, if blocks straddle a joint or a cut."""
         matrices, rows = self._experts[0], scheme.block[0]
         joined = len(matrices) > 1
+        if scheme.format != "fp8":
+            return 1
         if rows is None:
             return 1 if joined else self._n
         if rows != FP8_GROUP:
@@ -218,10 +220,11 @@ class Reader:
 
 
 def _codes(scheme: Scheme, stored: Tensor, rows: range) -> Tensor:
-    """As `Quantized` has them."""
+    """As `Quantized` has them. INT8 in words is stored plus 128."""
     if scheme.row_places:
         stored = bytes_of(_by_row(stored, rows, scheme.row_places))
-    return stored.contiguous().view(FORMATS[scheme.format or ""].code_type)
+    codes = stored.contiguous().view(FORMATS[scheme.format or ""].code_type)
+    return codes ^ -128 if codes.dtype == torch.int8 and stored.dtype == torch.int32 else codes
 
 
 def _zero_points(scheme: Scheme, words: Tensor, rows: range) -> Tensor:

@@ -75,6 +75,15 @@ class Quantized:
         data = viewed("data", data, torch.uint8, torch.int32)
         return cls("int4_zp", data, scale, zero_point=zero_point)
 
+    @classmethod
+    def int8(cls, data: Tensor, scale: Tensor) -> Self:
+        """Signed, with a 16-bit scale for each row, or for each group of a multiple of 32.
+
+        `scale` is then [experts, n], or [experts, n, groups].
+        """
+        by_row = isinstance(scale, Tensor) and scale.ndim == 2
+        return cls("int8", data, scale[..., None] if by_row else scale)
+
     @property
     def shape(self) -> tuple[int, int, int]:
         experts, n, width = self.data.shape

@@ -6,5 +6,6 @@
 #include "formats/fp8.cuh"
 #include "formats/int4.cuh"
 #include "formats/int4_zp.cuh"
+#include "formats/int8.cuh"
 #include "formats/mxfp4.cuh"
 #include "formats/nvfp4.cuh"

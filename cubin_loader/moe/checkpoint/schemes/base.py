@@ -25,7 +25,7 @@ LEFT_OUT = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_conve
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 # By the weights in an element.
-_WORDS = {2: (torch.uint8, torch.int8), 8: (torch.int32,)}
+_WORDS = {2: (torch.uint8, torch.int8), 4: (torch.int32,), 8: (torch.int32,)}
 
 
 class Scheme(NamedTuple):
@@ -126,11 +126,16 @@ def pattern(text: str) -> re.Pattern[str]:
 
 def integers(module: str, bits: object, group: object, zero_point: str | None) -> Scheme:
     """Unsigned, in words of 32 bits. A group of -1 is a whole row."""
-    if bits != 4:
+    if bits not in (4, 8):
         raise no_kernel(f"{module} has integers of {bits} bits", f"INT{bits} weights")
+    if bits == 8 and zero_point:
+        raise no_kernel(f"{module} has asymmetric zero points", "INT8 that has them")
     if not isinstance(group, int) or (group != -1 and (group < 1 or group % Int4.group)):
         raise no_kernel(f"{module} has groups of {group}", f"any but multiples of {Int4.group}")
-    name, block = "int4_zp" if zero_point else "int4", CHANNELS if group == -1 else (1, group)
+    block = CHANNELS if group == -1 else (1, group)
+    if bits == 8:
+        return Scheme("int8", block=block, per_element=4)
+    name = "int4_zp" if zero_point else "int4"
     return Scheme(name, block=block, per_element=8, zero_point=zero_point)
 
 

@@ -18,15 +18,16 @@ from cubin_loader.moe.checkpoint.schemes.base import (
 )
 
 _IN_THE_WEIGHTS = ("weight_input", "weight_output")
+_UNPACKED = ("int-quantized", "naive-quantized")
 
 
 class CompressedTensors(Writer):
     methods = ("compressed-tensors",)
     loads = (
         "FP8 by tensor, channel or block; NVFP4; MXFP4; INT4, with zero points or without; "
-        "transforms that are folded into the weights"
+        "INT8, with W8A8 run as W8A16; transforms that are folded into the weights"
     )
-    refuses = "INT8, MXFP8, W4A8, `actorder: group`, sparsity, other transforms"
+    refuses = "INT8 with zero points, MXFP8, W4A8, `actorder: group`, sparsity, other transforms"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -61,8 +62,11 @@ class CompressedTensors(Writer):
         symmetric = weights.get("symmetric", True)
         if weights.get("type") == "int":
             zeros = None if symmetric else "weight_zero_point"
-            stored = integers(module, bits, -1 if block == CHANNELS else size, zeros)
-            return stored._replace(data="weight_packed", group_index="weight_g_idx")
+            stored = integers(module, bits, -1 if block in (WHOLE, CHANNELS) else size, zeros)
+            stored = stored._replace(block=block, group_index="weight_g_idx")
+            if bits == 8 and (group.get("format") or self.settings.get("format")) in _UNPACKED:
+                return stored._replace(per_element=1)
+            return stored._replace(data="weight_packed")
         if not symmetric:
             raise no_kernel(f"{module} has asymmetric zero points", "floats that have them")
         if bits == 8:

@@ -27,8 +27,8 @@ _PACKINGS = {
 
 class Gptq(Writer):
     methods = ("gptq",)
-    loads = "INT4, with zero points or without, as `gptq` or `gptq_v2`; `dynamic` rules"
-    refuses = "Other widths, `desc_act`"
+    loads = "INT4, with zero points or without, as `gptq` or `gptq_v2`; INT8; `dynamic` rules"
+    refuses = "INT8 with zero points, other widths, `desc_act`"
 
     def scheme(self, module: str) -> Scheme:
         settings = dict(self.settings)
@@ -46,8 +46,8 @@ class Gptq(Writer):
 
 class AutoRound(Writer):
     methods = ("auto-round",)
-    loads = "INT4, with zero points or without, in GPTQ's packing or AWQ's; `extra_config`"
-    refuses = "Other widths and types"
+    loads = "INT4, with zero points or without, in GPTQ's packing or AWQ's; INT8; `extra_config`"
+    refuses = "INT8 with zero points, other widths and types"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -89,6 +89,8 @@ class Awq(Writer):
 
 def _scheme(module: str, settings: Settings, form: str) -> Scheme:
     bits, group = settings.get("bits"), settings.get("group_size")
+    if form == "awq" and bits != 4:
+        raise no_kernel(f"{module} has {bits} bits in AWQ's packing", "any but 4 there")
     stored = integers(module, bits, group, None if settings.get("sym", True) else "qzeros")
     if settings.get("desc_act") and group != -1 and not settings.get("static_groups"):
         raise reordered("desc_act is true")
