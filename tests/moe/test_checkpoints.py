@@ -106,6 +106,7 @@ def compressed(tmp_path):
         "FP8_BLOCK",
         "W8A16",
         "W8A8",
+        "MXFP8",
     ],
 )
 def test_what_compressed_tensors_saves(compressed, tmp_path, preset):
@@ -201,7 +202,7 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     ("changes", "message"),
     [
         ({"quantization_config": {"quant_algo": "INT4_AWQ"}}, "quant_algo is 'INT4_AWQ'"),
-        ({"quantization_config": DEEPSEEK_FP8 | {"weight_block_size": [1, 32]}}, r"\[1, 32\]"),
+        ({"quantization_config": DEEPSEEK_FP8 | {"weight_block_size": [1, 16]}}, r"\[1, 16\]"),
         ({"quantization_config": DEEPSEEK_FP8}, "is torch.float32, and the configuration says"),
         ({"model_type": "jamba"}, "'jamba' is not known"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),

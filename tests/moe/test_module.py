@@ -21,7 +21,7 @@ from cubin_loader.moe.testing.samples import random_experts
 from cubin_loader.runtime import loading
 
 SCHEMES = [None, "fp8_block", "fp8_tensor", "nvfp4", "mxfp4", "int4", "int4_128"]
-SCHEMES += ["int4_zp", "int8"]
+SCHEMES += ["int4_zp", "int8", "mxfp8"]
 
 
 def layer_of(scheme=None, device="cpu", sizes=(8, 256, 128), **options):

@@ -22,11 +22,13 @@ TOP2 = Routing.renormalize(2)
 PREPARED = {"nvfp4": 16, "mxfp4": 32, "int4": 32, "int4_128": 128}
 PREPARED |= {"int4_zp": 32, "int4_zp_128": 128}
 PREPARED |= {"int8": 32, "int8_128": 128, "int8_channel": 32}
+PREPARED |= {"fp8_groups": 32, "mxfp8": 32}
 # What rounding a normal distribution to each format costs, with a little to spare.
 ERRORS = {"fp8_block": 0.03, "fp8_channel": 0.03, "fp8_tensor": 0.03}
 ERRORS |= {"nvfp4": 0.1, "mxfp4": 0.125, "int4": 0.1, "int4_128": 0.12}
 ERRORS |= {"int4_zp": 0.085, "int4_zp_128": 0.105}
 ERRORS |= {"int8": 0.006, "int8_128": 0.007, "int8_channel": 0.008}
+ERRORS |= {"fp8_groups": 0.03, "mxfp8": 0.03}
 
 
 def as_bytes(*values):
@@ -46,6 +48,9 @@ def test_each_formats_codes_mean_what_their_standards_say():
     assert with_zeros.dequantize(0)[0].tolist() == list(range(-6, 26, 2)) * 2
     int8 = Quantized.int8(torch.arange(-128, 128).char().view(1, 1, -1), int4.scale[0])
     assert int8.dequantize(0)[0].tolist() == list(range(-256, 256, 2))
+    ones = torch.ones(1, 1, 96).to(E4M3)
+    mxfp8 = Quantized.mxfp8(ones, as_bytes(0, 127, 130).view(1, 1, 3))
+    assert mxfp8.dequantize(0)[0, ::32].tolist() == [2.0**-127, 1, 8]
 
 
 @pytest.mark.parametrize(("scheme", "most"), ERRORS.items())
@@ -240,6 +245,14 @@ BAD = [
     (
         "zero_point is over 15 for expert 2",
         lambda: moe.prepare(with_byte(weight("int4_zp"), 16, "zero_point"), None),
+    ),
+    (
+        "data has a NaN for expert 2",
+        lambda: moe.prepare(with_byte(weight("mxfp8"), 255, "data"), None),
+    ),
+    (
+        "scale is not below 256",
+        lambda: moe.prepare(Quantized.mxfp8(CODES, torch.full((4, 256, 8), 135).byte()), None),
     ),
     ("used as they are", lambda: moe.prepare(weight("fp8_block"), None)),
     ("both be FP8", lambda: Experts.quantized(weight("fp8_block"), weight("int4", k=128))),

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.gpu
 
 TOP2 = Routing.renormalize(2)
 SCHEMES = ["fp8_block", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "int4", "int4_128"]
-SCHEMES += ["int4_zp", "int4_zp_128", "int8", "int8_channel"]
-FAMILIES = ["fp8_block", "nvfp4", "mxfp4", "int4", "int4_zp", "int8"]
+SCHEMES += ["int4_zp", "int4_zp_128", "int8", "int8_channel", "fp8_groups", "mxfp8"]
+FAMILIES = ["fp8_block", "nvfp4", "mxfp4", "int4", "int4_zp", "int8", "mxfp8"]
 UNROUNDED_FP8_TOLERANCE = 0.06
 
 

@@ -17,7 +17,7 @@ from cubin_loader.moe.testing.samples import random_experts
 
 TOP4 = Routing.renormalize(4)
 SCHEMES = [None, "fp8_block", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "int4", "int4_128"]
-SCHEMES += ["int4_zp", "int8_channel"]
+SCHEMES += ["int4_zp", "int8_channel", "mxfp8"]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -19,12 +19,14 @@ from cubin_loader.moe.checkpoint.shares import size_step
 from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.formats.four_bit import bytes_of
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.groups import Groups
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.formats.weights import Quantized
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 _STORED_SCALES = {  # the others' are floats
     "fp8": (*arguments.FLOATS, *_E8M0),
+    "fp8_groups": (*arguments.FLOATS, *_E8M0),
     "nvfp4": (E4M3, torch.uint8),
     "mxfp4": _E8M0,
 }
@@ -188,7 +190,7 @@ class Reader:
         kind, name, scale = FORMATS[scheme.format], parts["scale"].name, read["scale"]
         data = read["data"] = _codes(scheme, read["data"], m.rows)
         zeros = _zero_points(scheme, read["zero_point"], m.rows) if scheme.zero_point else None
-        if scheme.format == "fp8":
+        if kind.code_type == E4M3:
             scale = (scale.view(_E8M0[1]) if scale.dtype in _E8M0 else scale).float()
         elif scale.itemsize == 1:
             scale = scale.view(kind.scale_types[0])
@@ -200,6 +202,9 @@ class Reader:
         scales.check_weight_scale(name, scheme, data, scale, zeros)
         if (wanted := kind.scale_type_for(self._dtype)) and wanted != scale.dtype:
             scales.check_values(f"{name}, as {wanted},", scale.to(wanted), signed=True)
+        for key, values in (("data", data), ("scale", scale.to(wanted or scale.dtype))):
+            if isinstance(kind, Groups) and (fault := kind.fault_in(key, values)):
+                raise CheckpointError(f"{parts[key].name} {fault}, so the kernels cannot read it")
         read |= {"scale": scale} | ({} if zeros is None else {"zero_point": zeros})
         if scheme.global_scale:
             name, overall = parts["global_scale"].name, read["global_scale"].float().reshape(())

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from cubin_loader.moe.checkpoint.files import CheckpointError
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
-from cubin_loader.moe.formats.groups import Groups
 from cubin_loader.moe.formats.table import FORMATS
 
 _MIX = 0.3  # how far from a half the share of negative scales may be
@@ -28,8 +27,6 @@ def check_weight_scale(
     kind = FORMATS[scheme.format or ""]
     if scale.dtype == torch.uint8:  # a power of two, which has no zero and no sign
         check_values(name, scale.view(torch.float8_e8m0fnu))
-        if isinstance(kind, Groups) and (fault := kind.fault_in("scale", scale)):
-            raise CheckpointError(f"{name} has a scale that {fault}")
         return
     # AutoRound gives each scale the sign that puts the largest weight at the lowest code. It also
     # writes under other names, and is then known by its even mix of signs.

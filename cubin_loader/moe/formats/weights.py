@@ -44,6 +44,21 @@ class Quantized:
         return cls("fp8", data, scale, input_scale=input_scale)
 
     @classmethod
+    def fp8_groups(cls, data: Tensor, scale: Tensor) -> Self:
+        """E4M3, with a 16-bit scale for each group of k, which is any multiple of 32.
+
+        For blocks, repeat each scale for its rows. The arithmetic is 16-bit.
+        """
+        return cls("fp8_groups", data, scale)
+
+    @classmethod
+    def mxfp8(cls, data: Tensor, scale: Tensor) -> Self:
+        """E4M3, with an E8M0 scale for each 32 of k. It is `fp8_groups`, with those in BF16."""
+        scale = viewed("scale", scale, torch.float8_e8m0fnu, torch.uint8)
+        arguments.check_tensor("scale", scale, [torch.float8_e8m0fnu], None)
+        return cls.fp8_groups(data, scale.float().bfloat16())
+
+    @classmethod
     def nvfp4(cls, data: Tensor, scale: Tensor, global_scale: Tensor) -> Self:
         """E2M1, with an E4M3 scale for each 16 of k, not swizzled.
 

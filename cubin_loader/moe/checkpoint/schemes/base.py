@@ -10,6 +10,7 @@ import torch
 from cubin_loader.moe import arguments
 from cubin_loader.moe.checkpoint.files import CheckpointError, no_kernel
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.fp8_groups import Fp8Groups
 from cubin_loader.moe.formats.int4 import Int4
 from cubin_loader.moe.formats.mxfp4 import Mxfp4
 from cubin_loader.moe.formats.nvfp4 import Nvfp4
@@ -20,6 +21,7 @@ Block = tuple[int | None, int | None]  # the rows and columns that a scale serve
 
 WHOLE, CHANNELS, BLOCKS = (None, None), (1, None), (FP8_GROUP, FP8_GROUP)
 NVFP4, MXFP4 = (1, Nvfp4.group), (1, Mxfp4.group)
+MXFP8 = MXFP4
 LEFT_OUT = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert")
 
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -139,18 +141,18 @@ def integers(module: str, bits: object, group: object, zero_point: str | None) -
     return Scheme(name, block=block, per_element=8, zero_point=zero_point)
 
 
-def fp8_block(module: str, block: Any) -> Block:
-    """The kernels have a scale for each 128 of a row, so any block of whole such runs is exact."""
+def fp8(module: str, block: Any, input_scale: str | None = None) -> Scheme:
+    """FP8 arithmetic has a scale for each 128 of a row. Other blocks take 16-bit inputs."""
     rows, columns = block
     sized = all(isinstance(side, int) and side > 0 for side in block)
     if not sized and block not in (WHOLE, CHANNELS):
         raise CheckpointError(f"the quantization settings give {module} blocks of {list(block)}")
-    if (rows, columns) == MXFP4:
-        raise no_kernel(f"{module} is FP8 in blocks of {list(block)}", "MXFP8 weights")
-    if (columns or 0) % FP8_GROUP:
-        missing = f"FP8 scales that change within {FP8_GROUP} columns"
+    if not (columns or 0) % FP8_GROUP:
+        return Scheme("fp8", block=(rows, columns), input_scale=input_scale)
+    if columns % Fp8Groups.group:
+        missing = f"FP8 scales that change within {Fp8Groups.group} columns"
         raise no_kernel(f"{module} is FP8 in blocks of {list(block)}", missing)
-    return rows, columns
+    return Scheme("fp8_groups", block=(rows, columns))
 
 
 def reordered(cause: str) -> CheckpointError:

@@ -12,7 +12,7 @@ from cubin_loader.moe.checkpoint.schemes.base import (
     Scheme,
     Settings,
     Writer,
-    fp8_block,
+    fp8,
     integers,
     reordered,
 )
@@ -24,10 +24,10 @@ _UNPACKED = ("int-quantized", "naive-quantized")
 class CompressedTensors(Writer):
     methods = ("compressed-tensors",)
     loads = (
-        "FP8 by tensor, channel or block; NVFP4; MXFP4; INT4, with zero points or without; "
-        "INT8, with W8A8 run as W8A16; transforms that are folded into the weights"
+        "FP8 by tensor, channel or block; MXFP8; NVFP4; MXFP4; INT4, with zero points or "
+        "without; INT8, with W8A8 run as W8A16; transforms that are folded into the weights"
     )
-    refuses = "INT8 with zero points, MXFP8, W4A8, `actorder: group`, sparsity, other transforms"
+    refuses = "INT8 with zero points, W4A8, `actorder: group`, sparsity, other transforms"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -71,7 +71,7 @@ class CompressedTensors(Writer):
             raise no_kernel(f"{module} has asymmetric zero points", "floats that have them")
         if bits == 8:
             static = "input_scale" if inputs.get("dynamic") is False else None
-            return Scheme("fp8", block=fp8_block(module, block), input_scale=static)
+            return fp8(module, block, static)
         packed = Scheme("mxfp4", "weight_packed", block=block, per_element=2)
         if (bits, block) == (4, NVFP4):
             return packed._replace(

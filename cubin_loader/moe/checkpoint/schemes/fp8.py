@@ -5,11 +5,12 @@ DeepSeek-V4 says `fp8` of everything but its routed experts, which have 4 bits.
 
 from cubin_loader.moe.checkpoint.schemes.base import (
     MXFP4,
+    MXFP8,
     WHOLE,
     Scheme,
     Settings,
     Writer,
-    fp8_block,
+    fp8,
 )
 from cubin_loader.moe.checkpoint.schemes.modelopt import ModelOpt
 
@@ -19,10 +20,10 @@ _BLOCK_SCALES = "weight_scale_inv|weight_scale|scale"
 class Fp8(Writer):
     methods = ("fp8", "mxfp8")
     loads = (
-        "FP8 by tensor or block, static or dynamic; DeepSeek-V4's MXFP4 experts, and ModelOpt's "
-        "NVFP4 in their place"
+        "FP8 by tensor or block, static or dynamic; MXFP8; DeepSeek-V4's MXFP4 experts, and "
+        "ModelOpt's NVFP4 in their place"
     )
-    refuses = "MXFP8"
+    refuses = ""
 
     def __init__(self, settings: Settings) -> None:
         self._later: Writer | None = None
@@ -39,11 +40,7 @@ class Fp8(Writer):
                 return scheme
             if settings.get("expert_dtype") == "fp4":
                 return Scheme("mxfp4", scale=_BLOCK_SCALES, block=MXFP4, per_element=2)
-        block = MXFP4 if settings["quant_method"] == "mxfp8" else settings.get("weight_block_size")
+        block = MXFP8 if settings["quant_method"] == "mxfp8" else settings.get("weight_block_size")
         static = settings.get("activation_scheme") == "static"
-        return Scheme(
-            "fp8",
-            scale=_BLOCK_SCALES if block else "weight_scale|weight_scale_inv",
-            block=fp8_block(module, block or WHOLE),
-            input_scale="input_scale|activation_scale" if static else None,
-        )
+        stored = fp8(module, block or WHOLE, "input_scale|activation_scale" if static else None)
+        return stored._replace(scale=_BLOCK_SCALES if block else "weight_scale|weight_scale_inv")

@@ -1,13 +1,14 @@
 """NVIDIA's ModelOpt. Its tensors go by `quant_algo`, even where it writes `config_groups` too."""
 
 from cubin_loader.moe.checkpoint.files import no_kernel
-from cubin_loader.moe.checkpoint.schemes.base import BLOCKS, CHANNELS, NVFP4, Scheme, Writer
+from cubin_loader.moe.checkpoint.schemes.base import BLOCKS, CHANNELS, MXFP8, NVFP4, Scheme, Writer
 
 _NVFP4 = Scheme("nvfp4", block=NVFP4, global_scale="weight_scale_2", per_element=2)
 _ALGORITHMS = {
     "FP8": Scheme("fp8", input_scale="input_scale"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", block=CHANNELS),
     "FP8_PB_WO": Scheme("fp8", block=BLOCKS),
+    "MXFP8": Scheme("fp8_groups", block=MXFP8),
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
 }
@@ -16,7 +17,7 @@ _ALGORITHMS = {
 class ModelOpt(Writer):
     methods = ("modelopt", "modelopt_fp4", "modelopt_mixed")
     loads = f"{', '.join(_ALGORITHMS)}, and MIXED_PRECISION of those"
-    refuses = "MXFP8, AWQ, W4A8, INT8"
+    refuses = "AWQ, W4A8, INT8"
 
     def scheme(self, module: str) -> Scheme:
         algorithm = self.settings.get("quant_algo")
