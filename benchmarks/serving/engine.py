@@ -75,8 +75,13 @@ class Side:
 
     def memory(self, _: int) -> dict[str, float]:
         import torch
+        from weights import RandomLoader
 
-        return {"peak_gib": round(torch.cuda.max_memory_reserved() / 2**30, 2)}
+        peaks = {
+            "loading_gib": RandomLoader.peak_bytes,
+            "peak_gib": torch.cuda.max_memory_reserved(),
+        }
+        return {name: round(size / 2**30, 2) for name, size in peaks.items()}
 
     def spread(self, tokens: int) -> dict[str, float]:
         """Of one long prompt's tokens over the experts."""

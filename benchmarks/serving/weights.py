@@ -18,6 +18,13 @@ OUTPUT_GAIN = 0.1  # of each block, or the tokens of a prompt would grow alike o
 
 @register_model_loader("random")
 class RandomLoader(DummyModelLoader):
+    peak_bytes = 0  # vLLM resets torch's own peak once the model has loaded
+
+    def load_model(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().load_model(*args, **kwargs)
+        RandomLoader.peak_bytes = torch.cuda.max_memory_reserved()
+        return model
+
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         for name, parameter in model.named_parameters():
             torch.manual_seed(zlib.crc32(name.encode()))

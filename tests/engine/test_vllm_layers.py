@@ -1,7 +1,12 @@
 """vLLM's own loaders and layers, from a checkpoint on disk. With a GPU, our kernels run."""
 
+import ast
 import gc
+import sys
 import weakref
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,11 +14,13 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import torch
+from vllm.platforms import current_platform
 from vllm_checkpoints import EXPERTS, SCHEMES, TOP_K
 from vllm_layers import DEVICE, as_rank, create, error, expected, load, states, tolerance
 
 from cubin_loader import moe
 from cubin_loader.moe import arguments
+from cubin_loader.moe.formats import packing
 from cubin_loader.runtime import loading
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
@@ -95,6 +102,29 @@ def test_4_bit_weights_are_repacked_where_they_were_loaded(checkpoint, case):
         made.layer.w13_weight.data_ptr(),
         made.layer.w2_weight.data_ptr(),
     }
+
+
+@computing
+def test_repacking_is_free_of_vllms_limit_on_splitting(monkeypatch, checkpoint):
+    """Under that limit, torch's allocator takes a new segment for each expert's scratch."""
+    # The worker's module needs Triton, so its one method is taken from the source.
+    name, wanted = "vllm.v1.worker.gpu_worker", "_scoped_allocator_max_split"
+    nodes = ast.walk(ast.parse(Path(find_spec(name).origin).read_text()))
+    [source] = [ast.unparse(node) for node in nodes if getattr(node, "name", "") == wanted]
+    names = {"contextmanager": contextmanager, "current_platform": current_platform, "torch": torch}
+    exec(source, names)
+    worker = type("Worker", (), {wanted: names[wanted]})
+    monkeypatch.setitem(sys.modules, name, SimpleNamespace(Worker=worker))
+    made, limits = create(checkpoint("qwen3", "compressed_int4")[1], load_format="dummy"), []
+    monkeypatch.setattr(
+        torch._C,
+        "_accelerator_setAllocatorSettings",
+        lambda text: limits.append(text.rpartition("max_split_size_mb:")[2]),
+    )
+    monkeypatch.setattr(packing, "pack_into", lambda *_: limits.append("packed"))
+    with worker()._scoped_allocator_max_split(max_split_size_mb=20):
+        made.layer.quant_method.process_weights_after_loading(made.layer)
+    assert limits[0] == "20" and int(limits[1]) > 100_000 and limits[2:4] == ["packed"] * 2
 
 
 @computing

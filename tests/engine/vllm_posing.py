@@ -68,6 +68,7 @@ def install():
     os.environ.update(VLLM_USE_FUSED_MOE_GROUPED_TOPK="0", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
     torch.accelerator.max_memory_allocated = lambda *_: 0
     torch.accelerator.empty_cache = lambda: None
+    torch.cuda.memory.get_allocator_backend = lambda: "native"
     torch.ops._C.silu_and_mul = _silu_and_mul
     torch.ops._moe_C.topk_softmax = partial(_topk, lambda logits: logits.softmax(1))
     torch.ops._moe_C.topk_sigmoid = partial(_topk, torch.sigmoid)

@@ -1,5 +1,7 @@
 """Our quantization method: vLLM's own as far as the loading, and ours from there on."""
 
+import sys
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -10,6 +12,9 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
 from cubin_loader.integrations.vllm.experts import ModularExperts, MonolithicExperts
 from cubin_loader.integrations.vllm.weights import Binding, intermediate_size
+
+_WORKERS = "vllm.v1.worker.gpu_worker"
+_NO_LIMIT_MIB = 1 << 20
 
 
 class Method:
@@ -35,7 +40,8 @@ class Method:
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.binding.hand_over()
+        with _reusing_memory():
+            self.binding.hand_over()
         if self.moe_kernel is not None:  # a reload
             return
         self.moe_quant_config = plain = self.get_fused_moe_quant_config(layer)
@@ -90,6 +96,17 @@ def taken_over(stock: Any, binding: Binding) -> Method:
         use_global_sf=False,  # or the loader keeps other ranks' activation scales
     )
     return ours
+
+
+def _reusing_memory() -> Any:
+    """Lifts the limit on splitting that vLLM gives torch's allocator while a model loads.
+
+    Tensors of 1 to 10 MiB lie in segments of just that limit, which are then never used again. So
+    repacking expert by expert would fill the GPU with free segments.
+    """
+    worker = getattr(sys.modules.get(_WORKERS), "Worker", None)  # only that sets the limit
+    scope = getattr(worker, "_scoped_allocator_max_split", None)
+    return scope(None, max_split_size_mb=_NO_LIMIT_MIB) if scope else nullcontext()
 
 
 @cache
