@@ -23,6 +23,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# The tensors here are small, and torch's threads spin for long when another process has a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def _has_real_driver():
