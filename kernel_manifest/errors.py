@@ -1,6 +1,7 @@
 """The errors that callers can catch. Every message gives a cause and a remedy."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
 _PROBLEMS_SHOWN = 20
@@ -62,3 +63,10 @@ class NoCubinError(NoKernelError):
 
 class OldDriverError(NoKernelError):
     """The pack has the kernel for this GPU, but it needs a newer driver."""
+
+
+def runs(numbers: Iterable[int], separator: str = ", ") -> str:
+    """Such as `0-2, 5`."""
+    steps = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    found = ([number for _, number in run] for _, run in steps)
+    return separator.join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in found)

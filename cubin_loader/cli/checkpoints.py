@@ -1,6 +1,5 @@
 """`inspect`: whether a checkpoint's MoE layers can run."""
 
-from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from cubin_loader.cli import common
 from cubin_loader.cli.common import DriverOption, GpuOption, JsonOption
 from cubin_loader.cli.tuning import Ranks
 from cubin_loader.errors import SettingsError
-from kernel_manifest.errors import CubinLoaderError
+from kernel_manifest.errors import CubinLoaderError, runs
 
 
 def inspect(
@@ -48,16 +47,11 @@ def inspect(
         rows += [("shared", kind.shared)] if kind.shared else []
         rows.append(("memory", f"{common.size_text(kind.bytes_each)} a layer"))
         rows += [(f"{n} token{'s' * (n > 1)}", " ".join(k)) for n, k in kind.kernels.items()]
-        lines += [f"layers {_runs(kind.layers)}", *common.table(rows)]
+        lines += [f"layers {runs(kind.layers)}", *common.table(rows)]
     for problem, layers in found.problems.items():
-        lines.append(f"layers {_runs(layers)}: {problem}" if layers else problem)
+        lines.append(f"layers {runs(layers)}: {problem}" if layers else problem)
     if found.runs:
         lines.append(f"{found.bytes_per_rank / 2**30:.2f} GiB a rank, for the MoE blocks' weights")
     common.report(as_json, found, *lines)
     if not found.runs:
         raise typer.Exit(1)
-
-
-def _runs(numbers: list[int]) -> str:
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -112,9 +112,9 @@ class Call:
             x = QuantizedStates(spec.states, x, own.x_scale, **options)  # type: ignore[arg-type]
         routed = (own.logits, routing, own.topk_ids, own.topk_weights)
         switches = (spec.scale_input, spec.finalize, spec.fuse_finalize, spec.pdl)
-        call = cls(x, experts, *routed, *switches, spec.batch_invariant, pack, spec.force)
-        named = (*Own._fields[:WRITTEN], *PLACING, "token_ids")
-        return replace(call, **{name: getattr(own, name) for name in named})
+        names = (*Own._fields[:WRITTEN], *PLACING, "token_ids")
+        named = {name: getattr(own, name) for name in names}
+        return cls(x, experts, *routed, *switches, spec.batch_invariant, pack, spec.force, **named)
 
     def flat(self) -> tuple[Spec, Tensors]:
         x, experts = self.hidden_states, self.experts.flat

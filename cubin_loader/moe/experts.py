@@ -130,7 +130,7 @@ class Experts:
         same = self.sizes.dtype, self.sizes.hidden, self.layout
         if (shared.sizes.dtype, shared.sizes.hidden, shared.layout) != same:
             raise ValueError(f"the shared experts need the dtype, hidden size and layout {same}")
-        rows = joining.by_rows(pieces, 1 + self._halves_apart)
+        rows = joining.by_rows(pieces, 1 + halves_apart(self))
         cuts = dict.fromkeys(("gate_up", "gate_up_bias", "activation"), rows)
         cuts |= {"down": joining.by_columns(pieces), "down_bias": joining.once(pieces)}
         changes = {
@@ -164,13 +164,9 @@ class Experts:
                 arguments.check_tensor(name, value, [torch.float32], [local], device)
         object.__setattr__(self, "flat", flatten(self))
 
-    @property
-    def _halves_apart(self) -> bool:
-        return self.activation.gated and self.layout != "interleaved"
-
     def _spread_scales(self) -> None:
         """To the kernels, the two halves are the gate and the up."""
-        for name in ("down",) if self._halves_apart else ("gate_up", "down"):
+        for name in ("down",) if halves_apart(self) else ("gate_up", "down"):
             if isinstance(weights := getattr(self, name), Quantized) and weights.by_halves:
                 object.__setattr__(self, name, weights.by_rows())
 
@@ -302,6 +298,11 @@ def _ready(
     if scale_type := FORMATS[weight.format].scale_type_for(dtype):
         weight = replace(weight, scale=weight.scale.to(scale_type))
     return prepare(weight, layout)
+
+
+def halves_apart(experts: Experts) -> bool:
+    """Whether gate_up has all the rows of one half, and then those of the other."""
+    return experts.activation.gated and experts.layout != "interleaved"
 
 
 def format_of(weights: Weights) -> Format:

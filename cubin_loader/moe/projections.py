@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cubin_loader import TensorMap, View
 from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div, readable_in_place, within_reach
-from cubin_loader.moe.experts import Experts, Weights, format_of
+from cubin_loader.moe.experts import Experts, Weights, format_of, halves_apart
 from cubin_loader.moe.formats.foreign import (
     BLOCK_BYTES,
     FACTORS,
@@ -222,7 +222,7 @@ def check_in_place(experts: Experts) -> None:
     """Raises unless the kernels can read these very tensors."""
     for name in ("gate_up", "down"):
         weights, bias = getattr(experts, name), getattr(experts, f"{name}_bias")
-        apart = name == "gate_up" and experts.activation.gated and experts.layout != "interleaved"
+        apart = name == "gate_up" and halves_apart(experts)
         columns = isinstance(weights, Tensor) and weights.stride(2) != 1
         if not lies_readably(weights) or (columns and apart and weights.shape[1] % 16):
             raise ValueError(

@@ -33,9 +33,7 @@ class Revocations(Record, frozen=True):
     manifest: Sha256
     serial: int  # rises with each change, so that a stale mirror cannot lift a rule
     quirks: tuple[QuirkRule, ...]
-    lifted: tuple[
-        Name, ...
-    ] = ()  # so that a rule that was taken back is told from one that is lost
+    lifted: tuple[Name, ...] = ()  # tells a rule that was taken back from one that is lost
     ed25519: tuple[Line, ...] = ()
 
 

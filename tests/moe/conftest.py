@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from support import on_cpu
 
 from cubin_loader import open_pack
 from cubin_loader.moe import arguments, dispatch, kernels
@@ -12,6 +13,13 @@ def _fresh():
     torch.manual_seed(0)
     for remembered in (kernels.default_pack, dispatch.parse, dispatch._pack_of):
         remembered.cache_clear()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        on_cpu.install(monkeypatch)
+    return request.param
 
 
 @pytest.fixture

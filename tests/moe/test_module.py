@@ -10,7 +10,6 @@ import weakref
 
 import pytest
 import torch
-from support import on_cpu
 from support.layers import inputs
 
 from cubin_loader import TrustError, moe, open_pack
@@ -38,13 +37,6 @@ def as_bytes(state):
 
 def addresses(layer):
     return [parameter.data_ptr() for parameter in layer.parameters()]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cpu":
-        on_cpu.install(monkeypatch)
-    return request.param
 
 
 def test_it_gives_what_the_functions_do(device):

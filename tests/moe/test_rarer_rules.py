@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import on_cpu
 from support.layers import inputs
 
 from cubin_loader import moe
@@ -16,13 +15,6 @@ from cubin_loader.moe.testing.samples import extended_routings, random_experts, 
 
 RULES = list(extended_routings(16, 2, "cpu"))
 TABLE = torch.tensor([[2, 0], [1, 1], [3, 4]])
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cpu":
-        on_cpu.install(monkeypatch)
-    return request.param
 
 
 def root(z):

@@ -20,13 +20,6 @@ SCHEMES = [None, "fp8_block", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "in
 SCHEMES += ["int4_zp", "int8_channel", "mxfp8"]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cpu":
-        on_cpu.install(monkeypatch)
-    return request.param
-
-
 def both_ways(x, logits, experts, **options):
     yield moe.fused_moe(x, logits, experts, TOP4, **options)
     yield moe.fused_experts(x, *moe.reference_route(logits, TOP4), experts, **options)

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from cubin_loader.integrations.vllm.schemes import SCHEMES
 from cubin_loader.integrations.vllm.setting import VARIABLE, Setting
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import plan_for
-from kernel_manifest.errors import printable
+from kernel_manifest.errors import printable, runs
 
 log = init_logger("vllm.cubin_loader")  # vLLM shows only the loggers under its own
 
@@ -125,10 +124,4 @@ def _listed(names: Sequence[str]) -> str:
     for name in names:
         before, *rest = re.split(r"(?<=\.)([0-9]+)(?=\.)", name, maxsplit=1)
         numbers[before, *rest[1:]] += map(int, rest[:1])
-    return ", ".join(f"{{{_runs(found)}}}".join(ends) for ends, found in numbers.items())
-
-
-def _runs(numbers: Sequence[int]) -> str:
-    steps = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    runs = ([number for _, number in run] for _, run in steps)
-    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return ", ".join(f"{{{runs(found, ',')}}}".join(ends) for ends, found in numbers.items())
