@@ -48,24 +48,25 @@ class Planner:
             )
         return self._choosers[held]
 
-    def plan(self, tokens: int) -> Pipeline:
+    def plan(self, tokens: int, given: type[Pipeline] | None = None) -> Pipeline:
+        """`given` is a pipeline that the caller's layout decides."""
         check_slots(tokens, self.request.token_slots)
         chooser, index = self.chooser(tokens), cost.range_of(tokens)
         preferred = saved.preferred(self._saved, tokens) if self._saved else ()
-        if plan := self._by_range.get((chooser, index, preferred)):
+        if plan := self._by_range.get((chooser, index, preferred, given)):
             return plan
-        pipeline, pair = self._pipeline(chooser, index, preferred), list[KernelEntry]()
+        pipeline, pair = given or self._pipeline(chooser, index, preferred), list[KernelEntry]()
         for op in GEMMS:
             more = pipeline.needs(self.request, pair[0] if pair else None)
             if self.request.call.batch_invariant and tokens > 1:  # a family's tiles sum alike
-                more["family"] = getattr(self.plan(1), op).attributes["family"]
+                more["family"] = getattr(self.plan(1, given), op).attributes["family"]
             needs = self.request.needs(op) | pipeline.marks | more
             pair.append(chooser.choose(op, lambda e: self._time(e, index), preferred, **needs))
-        key = (chooser, pair[0].name, pair[1].name, pipeline.regime(tokens))
+        key = (chooser, pipeline, pair[0].name, pair[1].name, pipeline.regime(tokens))
         if key not in self._by_kernels:
             kernels = [chooser.kernel(entry) for entry in pair]
             self._by_kernels[key] = pipeline(self.request, chooser, kernels, tokens)
-        plan = self._by_range[chooser, index, preferred] = self._by_kernels[key]
+        plan = self._by_range[chooser, index, preferred, given] = self._by_kernels[key]
         return plan
 
     def fitting(self, chooser: Chooser, pipeline: type[Pipeline]) -> list[Sequence[KernelEntry]]:

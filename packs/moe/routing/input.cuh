@@ -48,7 +48,7 @@ class InputConverter {
     }
   }
 
- private:
+ protected:
   static constexpr int BATCH = 4;  // loads in flight per thread
 
   // Each half of a warp takes 128 channels of a token at a time.
