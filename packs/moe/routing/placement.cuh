@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/numbers.cuh"
+#include "common/ptx.cuh"
 #include "routing/identity.cuh"
-#include "routing/sort.cuh"
 
 // Each may be null. All are read at every launch, so they may change between a graph's replays.
 struct PlacementTensors {
@@ -24,18 +24,19 @@ struct Placement {
   FloatType gate_type;
 };
 
+struct PlacedSlot {
+  int local;  // a local expert; or -1, or IDENTITY_ROW
+  float weight;
+};
+
 class Placer {
  public:
-  // The block must synchronize before the first `place`.
-  __device__ Placer(const Placement& placement, const PlacementTensors& tensors, const Sort& sort)
-      : placement_(placement), tensors_(tensors), sort_(sort) {
-    __shared__ int counts[MAX_EXPERTS];
-    counts_ = counts;
-    if (plain() || !tensors.counts_out) return;
-    for (int e = threadIdx.x; e < placement.experts; e += SORT_THREADS) counts[e] = 0;
-  }
+  // `top_k` counts the shared experts too.
+  __device__ Placer(const Placement& placement, const PlacementTensors& tensors, int top_k,
+                    int local_experts)
+      : placement_(placement), tensors_(tensors), top_k_(top_k), local_experts_(local_experts) {}
 
-  __device__ int chosen() const { return sort_.top_k - placement_.shared; }
+  __device__ int chosen() const { return top_k_ - placement_.shared; }
 
   __device__ bool is_real(int token) const {
     if (plain()) return true;
@@ -44,16 +45,17 @@ class Placer {
   }
 
   // The whole warp calls this. Lane j holds the j-th chosen expert: a global id, or anything else
-  // to skip the slot. The last `identities` of all experts give back their input.
-  __device__ void place(Sorter& sorter, int token, bool real, int64_t expert, float weight,
-                        int identities) const {
+  // to skip the slot. The last `identities` of all experts give back their input. `counts` may be
+  // null, and otherwise gains one for each chosen expert.
+  __device__ PlacedSlot place(int token, bool real, int64_t expert, float weight, int identities,
+                              int* counts) const {
     const int lane = threadIdx.x % 32;
     uint64_t local = uint64_t(expert) - placement_.expert_offset;
     int no_row = -1;
     if (!plain()) {
-      const int routed = sort_.local_experts - placement_.shared;
+      const int routed = local_experts_ - placement_.shared;
       const bool known = real && lane < chosen() && uint64_t(expert) < placement_.experts;
-      if (known && tensors_.counts_out) atomicAdd(&counts_[expert], 1);
+      if (known && counts) atomicAdd(counts + expert, 1);
       if (known && tensors_.expert_map) {
         local = tensors_.expert_map[expert * placement_.replicas + token % placement_.replicas];
       }
@@ -66,18 +68,7 @@ class Placer {
       if (placement_.merge) merge(local, weight);
       if (identity) no_row = IDENTITY_ROW, weight = own_weight;
     }
-    if (lane >= sort_.top_k) return;
-    sorter.record(token * sort_.top_k + lane, local < sort_.local_experts ? int(local) : no_row,
-                  weight);
-  }
-
-  // The whole block calls this.
-  __device__ void finish() const {
-    if (plain() || !tensors_.counts_out) return;
-    __syncthreads();
-    for (int e = threadIdx.x; e < placement_.experts; e += SORT_THREADS) {
-      if (counts_[e]) atomicAdd(tensors_.counts_out + e, counts_[e]);
-    }
+    return {local < local_experts_ ? int(local) : no_row, weight};
   }
 
  private:
@@ -95,7 +86,7 @@ class Placer {
     const unsigned peers = __match_any_sync(ALL_LANES, int(local));
     float sum = 0;
 #pragma unroll 1
-    for (int j = 0; j < sort_.top_k; ++j) {
+    for (int j = 0; j < top_k_; ++j) {
       const float other = __shfl_sync(ALL_LANES, weight, j);
       if (peers >> j & 1) sum += other;
     }
@@ -105,6 +96,5 @@ class Placer {
 
   const Placement& placement_;
   const PlacementTensors& tensors_;
-  const Sort& sort_;
-  int* counts_;
+  int top_k_, local_experts_;
 };

@@ -1,247 +1,10 @@
-// Chooses each token's experts and their weights, one warp to a token, and starts the sort.
-//
-// A token's time here is one chain of dependent steps, so the rarer rules have kernels of their own.
-#include <cfloat>
-
-#include "common/numbers.cuh"
+// Routes the tokens, one warp to each, and starts the sort.
+#include "routing/counts.cuh"
 #include "routing/input.cuh"
-#include "routing/placement.cuh"
+#include "routing/rule.cuh"
 
-constexpr float EPSILON = 1e-20f;
-
-enum class Score : int { logit, softmax, sigmoid, sqrt_softplus };  // the last needs Extended
-
-struct Rule {
-  int experts;
-  int groups, top_groups;
-  int group_lanes;  // a power of two: this many lanes share a group's experts
-  Score score;
-  bool rank_by_score;  // or else by logit, which orders the same and never saturates
-  bool normalize;
-  float scale;
-  FloatType logits_type, bias_type;
-  int id_bytes;
-};
-
-struct Extras {
-  float epsilon;
-  float cap, inverse_cap;  // or zeros
-  bool group_maximum;
-  FloatType scale_type;
-  int vocabulary, table_bytes, token_bytes;
-  int identities;
-};
-
-// Each may be null.
-struct ExtraTensors {
-  const void* expert_scale;
-  const void* table;  // [vocabulary, chosen]: the experts, whatever the logits are
-  const void* token_ids;
-};
-
-// Keys order as their floats do, with NaN below them all, and NO_KEY below that.
-constexpr uint32_t NO_KEY = 0, NAN_KEY = 1;
-
-__device__ uint32_t key_of(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0f);  // -0 ties with +0
-  return value != value ? NAN_KEY : bits ^ (bits >> 31 ? 0xffffffffu : 0x80000000u);
-}
-
-__device__ float value_of(uint32_t key) {
-  return key <= NAN_KEY ? -INFINITY
-                        : __uint_as_float(key ^ (key >> 31 ? 0x80000000u : 0xffffffffu));
-}
-
-__device__ float warp_max(float value) {
-  return value_of(__reduce_max_sync(ALL_LANES, key_of(value)));
-}
-
-__device__ float warp_sum(float value) {
-#pragma unroll
-  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-  return value;
-}
-
-// The test keeps an infinite maximum from making a NaN.
-__device__ float exp_below(float logit, float top) {
-  return expf(logit == top ? 0.0f : logit - top);
-}
-
-struct Softmax {
-  float top, sum;
-};
-
-__device__ float score_of(float logit, Score score, Softmax softmax) {
-  const bool sigmoid = score == Score::sigmoid;
-  const float power = exp_below(sigmoid ? -logit : logit, sigmoid ? 0.0f : softmax.top);
-  const float sum = at_most(sigmoid ? 1.0f + power : softmax.sum, FLT_MAX);
-  const float share = (sigmoid ? 1.0f : power) * inverse(sum);
-  return score == Score::logit ? logit : share;
-}
-
-// What differs between the two kernels. This one is for the usual rules.
-struct Usual {
-  __device__ float capped(float logit) const { return logit; }
-  __device__ float score(float logit, Score kind, Softmax softmax) const {
-    return score_of(logit, kind, softmax);
-  }
-  __device__ bool group_maximum() const { return false; }
-  __device__ bool has_table() const { return false; }
-  __device__ int listed(int, int, int) const { return -1; }
-  __device__ float epsilon() const { return EPSILON; }
-  __device__ int identities() const { return 0; }
-  __device__ float scaled(float weight, int) const { return weight; }
-};
-
-struct Extended {
-  const Extras& extras;
-  const ExtraTensors& tensors;
-
-  __device__ float capped(float logit) const {
-    return extras.cap ? extras.cap * tanhf(logit * extras.inverse_cap) : logit;
-  }
-
-  __device__ float score(float logit, Score kind, Softmax softmax) const {
-    if (kind != Score::sqrt_softplus) return score_of(logit, kind, softmax);
-    constexpr float LINEAR = 20.0f;  // from here on, softplus is its argument in FP32
-    return sqrtf(logit > LINEAR ? logit : log1pf(expf(logit)));
-  }
-
-  __device__ bool group_maximum() const { return extras.group_maximum; }
-  __device__ bool has_table() const { return tensors.table; }
-
-  // Lane j returns the table's j-th expert, or -1 if the token or that expert is out of range.
-  __device__ int listed(int token, int chosen, int experts) const {
-    const int lane = threadIdx.x % 32;
-    const uint64_t word = load_id(tensors.token_ids, extras.token_bytes, token);
-    if (lane >= chosen || word >= extras.vocabulary) return -1;
-    const uint64_t expert = load_id(tensors.table, extras.table_bytes, int(word) * chosen + lane);
-    return expert < experts ? int(expert) : -1;
-  }
-
-  __device__ float epsilon() const { return extras.epsilon; }
-  __device__ int identities() const { return extras.identities; }
-
-  __device__ float scaled(float weight, int expert) const {
-    if (expert < 0) return 0.0f;
-    if (!tensors.expert_scale) return weight;
-    return weight * load_float(tensors.expert_scale, extras.scale_type, expert);
-  }
-};
-
-// The experts that this lane looks after: `count` of them, from `first` in steps of `stride`.
-struct Share {
-  int group, first, stride, count;
-
-  __device__ explicit Share(const Rule& rule) {
-    const int lane = threadIdx.x % 32, size = rule.experts / rule.groups;
-    const int place = lane & (rule.group_lanes - 1);
-    stride = rule.group_lanes;
-    group = lane / stride;
-    first = group * size + place;
-    count = group < rule.groups ? ceil_div(size - place, stride) : 0;
-  }
-
-  // One branch for all the loads, so that they are in flight together.
-  template <int VALUES>
-  __device__ void add(float (&values)[VALUES], const void* from, FloatType type,
-                      int64_t offset) const {
-    int step = stride;
-    asm volatile("" : "+r"(step));  // or every address is kept in a register from token to token
-    const auto all = [&](FloatType known) {
-#pragma unroll
-      for (int v = 0; v < VALUES; ++v) {
-        values[v] += v < count ? load_float(from, known, offset + first + v * step) : -INFINITY;
-      }
-    };
-    if (type == FloatType::f32) all(FloatType::f32);
-    else if (type == FloatType::bf16) all(FloatType::bf16);
-    else all(FloatType::f16);
-  }
-};
-
-template <int VALUES>
-__device__ Softmax softmax_over(const float (&logits)[VALUES], int count) {
-  float top = -INFINITY, sum = 0;
-#pragma unroll
-  for (int v = 0; v < VALUES; ++v) top = fmaxf(top, logits[v]);
-  top = warp_max(top);
-#pragma unroll
-  for (int v = 0; v < VALUES; ++v) sum += v < count ? exp_below(logits[v], top) : 0.0f;
-  return {top, warp_sum(sum)};
-}
-
-// A group is worth the sum of its two best keys, or with `maximum` the best alone.
-template <int VALUES>
-__device__ bool group_survives(const uint32_t (&keys)[VALUES], const Rule& rule, int group,
-                               bool maximum) {
-  uint32_t best = NO_KEY, second = NO_KEY;
-#pragma unroll
-  for (uint32_t key : keys) second = max(second, min(best, key)), best = max(best, key);
-  for (int step = rule.group_lanes / 2; step; step /= 2) {
-    const uint32_t other = __shfl_xor_sync(ALL_LANES, best, step);
-    second = max(max(second, __shfl_xor_sync(ALL_LANES, second, step)), min(best, other));
-    best = max(best, other);
-  }
-  const uint32_t worth = key_of(value_of(best) + (maximum ? 0.0f : value_of(second)));
-  int rank = 0;
-  for (int first = 0; first < rule.groups; first += 8) {
-#pragma unroll
-    for (int r = 0; r < 8; ++r) {
-      const int rival = first + r;
-      const uint32_t theirs = __shfl_sync(ALL_LANES, worth, rival * rule.group_lanes);
-      rank += rival < rule.groups & (theirs > worth | theirs == worth & rival < group);
-    }
-  }
-  return rank < rule.top_groups;
-}
-
-struct Candidate {
-  uint32_t key;
-  int place;
-};
-
-// By halves, so that the comparisons need not wait for each other. The lower place wins a tie.
-template <int FIRST, int COUNT> __device__ Candidate best_of(const uint32_t* keys) {
-  if constexpr (COUNT == 1) {
-    return {keys[FIRST], FIRST};
-  } else {
-    const Candidate low = best_of<FIRST, COUNT / 2>(keys);
-    const Candidate high = best_of<FIRST + COUNT / 2, COUNT / 2>(keys);
-    return {max(low.key, high.key), high.key > low.key ? high.place : low.place};
-  }
-}
-
-// Lane j returns the j-th best expert. The lowest index wins a tie.
-template <int VALUES>
-__device__ int take_best(uint32_t (&keys)[VALUES], const Share& share, int top_k) {
-  int mine = 0;
-#pragma unroll 1
-  for (int j = 0; j < top_k; ++j) {
-    const auto [best, place] = best_of<0, VALUES>(keys);
-    const int expert = share.first + place * share.stride;
-    const int bid = best == __reduce_max_sync(ALL_LANES, best) ? expert : INT32_MAX;
-    const int winner = __reduce_min_sync(ALL_LANES, bid);
-#pragma unroll
-    for (int v = 0; v < VALUES; ++v) {
-      if (winner == bid & place == v) keys[v] = NO_KEY;
-    }
-    if (threadIdx.x % 32 == j) mine = winner;
-  }
-  return mine;
-}
-
-template <class Kind>
-__device__ float weight_of(float logit, bool chosen, const Rule& rule, Kind kind, Softmax softmax) {
-  const bool renormalized = rule.normalize && rule.score == Score::softmax;
-  if (renormalized) softmax = {warp_max(chosen ? logit : -INFINITY), 1.0f};
-  float weight = chosen ? kind.score(logit, rule.score, softmax) : 0.0f;
-  if (rule.normalize) weight /= warp_sum(weight) + kind.epsilon();
-  return weight * rule.scale;
-}
-
-// With no workspace, it only writes `ids_out` and `weights_out`. Each lane looks after at most
-// VALUES experts. The direct kernels need no sort, and run sooner after a kernel without that code.
+// With no workspace, it only writes `ids_out` and `weights_out`. The direct kernels need no sort,
+// and run sooner after a kernel without that code.
 template <int VALUES, bool SORTS, class Kind>
 __device__ __forceinline__ void route_chunk(
     const void* logits, const void* bias, void* ids_out, float* weights_out, void* workspace,
@@ -252,58 +15,29 @@ __device__ __forceinline__ void route_chunk(
     wait_for_previous_kernel();
     return InputConverter(input, hidden_states, sort).run(sort, workspace);
   }
-  const Placer placer(placement, placing, sort);
+  const ExpertCounts counts(placement, placing);
+  const Placer placer(placement, placing, sort.top_k, sort.local_experts);
   Sorter sorter(sort, workspace);
-  const Share share(rule);
+  const Router<VALUES, Kind> router(logits, bias, rule, placer.chosen(), kind);
   const int lane = threadIdx.x % 32;
   wait_for_previous_kernel();
-  const int bias_bytes = rule.experts * (rule.bias_type == FloatType::f32 ? 4 : 2);
-  if (bias && threadIdx.x * 32 < bias_bytes) {
-    const char* line = static_cast<const char*>(bias) + threadIdx.x * 32;
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
-  }
+  router.prefetch_bias();
 
   for (int token = sorter.first_token() + threadIdx.x / 32; token < sorter.end_token();
        token += SORT_WARPS) {
-    const int64_t row = int64_t{token} * rule.experts;
     const bool real = placer.is_real(token);
-    float values[VALUES] = {};
-    share.add(values, logits, rule.logits_type, row);
-#pragma unroll
-    for (float& value : values) value = kind.capped(value);
-
-    Softmax softmax{};
-    if (rule.score == Score::softmax && (rule.rank_by_score || !rule.normalize)) {
-      softmax = softmax_over(values, share.count);
+    const auto choice = router.choose(token);
+    const float weight = router.weigh(token, choice);
+    if (workspace) {
+      const auto slot =
+          placer.place(token, real, choice.expert, weight, kind.identities(), counts.own());
+      if (lane < sort.top_k) sorter.record(token * sort.top_k + lane, slot.local, slot.weight);
     }
-    if (rule.rank_by_score) {
-#pragma unroll
-      for (float& value : values) value = kind.score(value, rule.score, softmax);
-    }
-    if (bias) share.add(values, bias, rule.bias_type, 0);
-    uint32_t keys[VALUES];
-#pragma unroll
-    for (int v = 0; v < VALUES; ++v) keys[v] = v < share.count ? key_of(values[v]) : NO_KEY;
-    if (rule.groups > 1 && !group_survives(keys, rule, share.group, kind.group_maximum())) {
-#pragma unroll
-      for (uint32_t& key : keys) key = NO_KEY;
-    }
-
-    const int expert = kind.has_table() ? kind.listed(token, placer.chosen(), rule.experts)
-                                        : take_best(keys, share, placer.chosen());
-    const bool chosen = lane < placer.chosen(), lost = kind.has_table() && expert < 0;
-    const float logit = load_float(logits, rule.logits_type, row + (lost ? 0 : expert));
-    const float unscaled = weight_of(kind.capped(logit), chosen && !lost, rule, kind, softmax);
-    const float weight = kind.scaled(unscaled, expert);
-    if (workspace) placer.place(sorter, token, real, expert, weight, kind.identities());
-    if (!chosen) continue;
-    const int slot = token * placer.chosen() + lane, id = real ? expert : -1;
-    if (weights_out) weights_out[slot] = weight;
-    if (rule.id_bytes == 2) static_cast<int16_t*>(ids_out)[slot] = id;
-    if (rule.id_bytes == 4) static_cast<int32_t*>(ids_out)[slot] = id;
-    if (rule.id_bytes == 8) static_cast<int64_t*>(ids_out)[slot] = id;
+    if (lane >= placer.chosen()) continue;
+    if (weights_out) weights_out[token * placer.chosen() + lane] = weight;
+    router.store_id(ids_out, token, real ? choice.expert : -1);
   }
-  placer.finish();
+  counts.finish();
   if (SORTS && workspace) sorter.finish_counting();
 }
 
