@@ -77,7 +77,7 @@ class Spec(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """Has either logits and a routing, or given ids and weights."""
+    """Has either logits and a routing, or given ids and weights. Presorted rows have neither."""
 
     hidden_states: States
     experts: Experts
@@ -154,8 +154,7 @@ class Call:
     def top_k(self) -> int:
         if self.routing is not None:
             return self.routing.top_k
-        assert self.topk_ids is not None
-        return self.topk_ids.shape[1]
+        return 1 if self.topk_ids is None else self.topk_ids.shape[1]
 
     @property
     def token_slots(self) -> int:

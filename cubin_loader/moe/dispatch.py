@@ -35,16 +35,21 @@ def run(call: Call) -> Result:
     call = _autocast(call)
     call.check_inputs()
     call.check_outputs()
-    if not _is_traced(call.data):
+    if not is_traced(call.data):
         return execute(call)
     call = call.with_outputs()
+    _operator(*operands(call), [], [])
+    return call.result()
+
+
+def operands(call: Call) -> tuple[str, list[Tensor], list[Tensor]]:
+    """An operator's text, reads and writes."""
     spec, tensors = call.flat()
     text = operator_text(spec, [tensor is not None for tensor in tensors])
     reads, writes = (
         [t for t in part if t is not None] for part in (tensors[WRITTEN:], tensors[:WRITTEN])
     )
-    call_operator(text, reads, writes, call.pack)
-    return call.result()
+    return text + _identity(call.pack), reads, writes
 
 
 def execute(call: Call) -> Result:
@@ -62,7 +67,7 @@ def route(
         arguments.check_no_gradient(("logits", logits))
     shape = (logits.shape[0], routing.top_k)
     ids, weights = (logits.new_empty(shape, dtype=t) for t in (torch.int32, torch.float32))
-    if _is_traced(logits):
+    if is_traced(logits):
         text = f"{routing.flat.text}|{_identity(pack)}"
         given = [] if token_ids is None else [token_ids]
         _route_operator(text, [logits, *routing.flat.tensors, *given], [ids, weights], [], [])
@@ -95,7 +100,7 @@ def call_operator(text: str, reads: list[Tensor], writes: list[Tensor], pack: Pa
     _operator(text + _identity(pack), reads, writes, [], [])
 
 
-def _is_traced(first_input: Tensor) -> bool:
+def is_traced(first_input: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(first_input) is not Tensor

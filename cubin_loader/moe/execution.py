@@ -93,12 +93,12 @@ class Plans:
             return call.with_outputs().result()
         for seen in _watchers:
             seen.append((call, pack))
-        staged = _staged(call)
+        staged = staged_call(call)
         tensors = staged.flat()[1]
         planner, tokens = self.planner(staged, tensors, pack, device), call.data.shape[0]
         plan, workspace = planner.plan(tokens), planner.request.workspace(tokens)
         if call.workspace is not None:
-            _check_workspace(call.workspace, planner.request.workspace(tokens, merging=True).size)
+            check_workspace(call.workspace, planner.request.workspace(tokens, merging=True).size)
             if len(call.workspace) < workspace.size:  # as `workspace_bytes` counts on merged slots
                 staged = replace(staged, workspace=None)
         if (
@@ -226,7 +226,7 @@ def _empty_beside(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) 
     return tensor.new_empty_strided(shape, strides, dtype=dtype)
 
 
-def _staged(call: Call) -> Call:
+def staged_call(call: Call) -> Call:
     """The call itself, or one with copies in the places of the tensors that need them."""
     changes: dict[str, Any] = {"hidden_states": readable(call.hidden_states)}
     for name in _READ_BY_TOKEN:
@@ -259,7 +259,7 @@ def _writable(name: str, tensor: Tensor | None) -> Tensor | None:
     return tensor.new_empty(tensor.shape)
 
 
-def _check_workspace(given: Tensor, size: int) -> None:
+def check_workspace(given: Tensor, size: int) -> None:
     if given.numel() < size:
         raise ValueError(
             f"workspace has {given.numel()} bytes, and this call needs {size}; "

@@ -86,16 +86,8 @@ class Grouped(Pipeline):
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
     ) -> list[list[Any]]:
         request, call, n = self.request, self.request.call, Numbers(*numbers)
-        self._fp8_rows = bool(self.gemm2.attributes["fp8_tokens"])
-        self._tiles = [self._tiles_of(kernel) for kernel in (self.gemm1, self.gemm2)]
-        sort = self.sort(workspace, n.tokens, n.chunk_tokens, n.chunks) | {
-            "gemm1": (workspace.table1, self._tiles[0].tokens, n.capacity1),
-            "gemm2": (workspace.table2, self._tiles[1].tokens, n.capacity2),
-        }
-        target = "fp8" if self.gemm1.attributes["fp8_tokens"] else request.dtype
-        self._converts = request.source.encoding != target
         first = self.first_kernel(chooser)
-        self._first_channels, self._most_combiners = _channels_of(first), 0
+        sort, target = self._set_up(first, workspace, n)
         steps = [self.start(first, sort, n.first_grid, self._conversion(workspace, n, target))]
         if self.regime(tokens):
             scatter = chooser.kernel(chooser.choose("scatter"))
@@ -121,6 +113,20 @@ class Grouped(Pipeline):
         }
         last = self.bind(combine, SCRATCH, OUT, shape, *own, grid=(n.tokens, n.combiners))
         return [[*steps, second, last]]
+
+    def _set_up(self, first: Kernel, workspace: Workspace, n: Numbers) -> tuple[Any, str]:
+        """Keeps what `numbers` needs. Gives the sort's fields, and the encoding for GEMM1."""
+        request = self.request
+        self._fp8_rows = bool(self.gemm2.attributes["fp8_tokens"])
+        self._tiles = [self._tiles_of(kernel) for kernel in (self.gemm1, self.gemm2)]
+        sort = self.sort(workspace, n.tokens, n.chunk_tokens, n.chunks) | {
+            "gemm1": (workspace.table1, self._tiles[0].tokens, n.capacity1),
+            "gemm2": (workspace.table2, self._tiles[1].tokens, n.capacity2),
+        }
+        target = "fp8" if self.gemm1.attributes["fp8_tokens"] else request.dtype
+        self._converts = request.source.encoding != target
+        self._first_channels, self._most_combiners = _channels_of(first), 0
+        return sort, target
 
     def _tiles_of(self, kernel: Kernel) -> _Tiles:
         attributes, side = kernel.attributes, self.request.side(kernel.entry.op)
