@@ -146,7 +146,7 @@ def test_opcheck(kind, monkeypatch):
     experts, routing = layer_parts("cuda")
     (x, logits), calls = inputs(19, experts), []
     given = moe.route(logits, routing)
-    monkeypatch.setattr(dispatch, "_is_traced", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "is_traced", lambda tensor: True)
     for name in ("_operator", "_route_operator"):
         monkeypatch.setattr(dispatch, name, lambda *arguments: calls.append(arguments))
     if kind == "route":
