@@ -14,7 +14,7 @@ from typing import Any
 import shape
 
 CONTEXT = 64  # each sequence's prompt, when decoding
-SETTLE, STEPS, ROUNDS = 8, 16, 3  # untimed steps on either side, steps in a round, timed rounds
+SETTLE, STEPS, ROUNDS = 8, 12, 5  # untimed steps on either side, steps in a round, timed rounds
 NEW = 2 * SETTLE + ROUNDS * STEPS
 PROFILED = 8  # decode steps
 PREFILLS = 5  # timed, after two to warm up
@@ -56,6 +56,17 @@ class Side:
             raise RuntimeError(f"a batch of {batch} was split over the steps")
         ends = [at for at, _ in steps[::STEPS]]
         return [round((b - a) / STEPS * 1e3, 4) for a, b in pairwise(ends)]
+
+    def host(self, batch: int) -> list[float]:
+        """The host's own milliseconds for each of some steps. No step can be quicker."""
+        import torch
+
+        times, began = [], time.perf_counter()
+        for _ in self._steps(batch, CONTEXT, 2 * SETTLE + STEPS):
+            times.append(round((time.perf_counter() - began) * 1e3, 4))
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+        return times[SETTLE:-SETTLE]
 
     def prefill(self, tokens: int) -> list[float]:
         """Milliseconds for one prompt, in each round."""

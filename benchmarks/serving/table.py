@@ -93,7 +93,8 @@ def measure(args: argparse.Namespace, sides: Sequence[Child], figures: dict[str,
         side.send("start", str(args.out), args.layers, args.batches, args.prefill)
     for side in sides:
         keep(side, "start")
-    requests = [("prefill", args.prefill), *(("decode", batch) for batch in args.batches)]
+    requests = [*(("decode", batch) for batch in args.batches), ("host", args.batches[0])]
+    requests += [("prefill", args.prefill)]
     requests += [("prefill_profile", args.prefill), ("decode_profile", args.batches[0])]
     for name, size in (*requests, ("memory", 0), ("spread", args.prefill)):
         for side in sides:
