@@ -13,6 +13,7 @@ from cubin_loader.moe.formats.states import QuantizedStates
 from cubin_loader.moe.formats.weights import Quantized, quantize
 from cubin_loader.moe.functions import fused_experts, fused_moe, route, workspace_bytes
 from cubin_loader.moe.layer import Layer
+from cubin_loader.moe.presorted import dispatched_experts
 from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.reference import reference, reference_experts, reference_route
 
@@ -28,6 +29,7 @@ __all__ = [
     "Quantized",
     "QuantizedStates",
     "Routing",
+    "dispatched_experts",
     "fused_experts",
     "fused_moe",
     "load_experts",

@@ -17,6 +17,7 @@ from torch import Tensor
 from cubin_loader import Gpu, Pack, layouts
 from cubin_loader.moe import arguments
 from cubin_loader.moe.call import PLACING, Call, ExpertRows, Own, Spec, Tensors
+from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.states import readable, source_of
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.pipelines.base import Pipeline
@@ -174,6 +175,14 @@ def plan_for(call: Call, device: int | Gpu, tuned: bool = True) -> Pipeline:
     planner = Planner(pack := moe_pack(call.pack), Request(call, device), tuned)
     assert pack  # which the planner does not keep
     return planner.plan(call.data.shape[0])
+
+
+def takes_fp8(experts: Experts, pack: Pack | None = None) -> bool:
+    """Whether GEMM1 rounds the hidden states to FP8, on the GPU that holds these experts."""
+    x = torch.empty(1, experts.sizes.hidden, dtype=experts.sizes.dtype, device="meta")
+    device = arguments.device_index("experts", experts.flat.tensors[0])
+    plan = plan_for(Call(x, experts, finalize=False, pack=pack), device)
+    return bool(plan.gemm1.attributes["fp8_tokens"])
 
 
 def forget_plans() -> None:

@@ -1,16 +1,13 @@
 """The torch operator: traced on any machine, and run where there is a GPU."""
 
-import dataclasses
-
 import pytest
 import torch
-from support.layers import inputs
+from support.layers import inputs, seen_by
 
 from cubin_loader import moe, open_pack
 from cubin_loader.moe import Activation, Routing, dispatch
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.testing.samples import random_experts
-from kernel_manifest.parameters import layout
 
 
 @pytest.fixture(autouse=True)
@@ -62,31 +59,6 @@ def programs(experts, routing):
 
 PROGRAMS = ["fused_moe", "given", "unfinalized", "into given tensors", "in place", "built inside"]
 PROGRAMS += ["layer", "layer, given", "layer, with options"]
-
-
-def seen_by(driver, known):
-    """All that the driver was given. Tensors made on the way are told apart by when they appear."""
-    names = {tensor.data_ptr(): index for index, tensor in enumerate(known)}
-    kernels = {entry.symbol: entry for entry in open_pack("moe").manifest.kernels}
-    signatures = open_pack("moe").manifest.signatures
-
-    def read(field, data):
-        if field.fields:
-            ends = [(f, f.offset + layout(f, "13.0").size) for f in field.fields]
-            return [read(f, data[f.offset : end]) for f, end in ends]
-        number = int.from_bytes(data, "little")
-        if field.type == "tensor_map":
-            kind, address, *rest = driver.maps[number - 1]
-            return kind, names.setdefault(address, len(names)), rest
-        return names.setdefault(number, len(names)) if field.type[-1] == "*" and number else data
-
-    return [
-        dataclasses.replace(
-            each,
-            arguments=list(map(read, signatures[kernels[each.symbol].signature], each.arguments)),
-        )
-        for each in driver.launches
-    ]
 
 
 @pytest.mark.recorded

@@ -1,11 +1,14 @@
 """Routing methods and model shapes that the MoE tests share."""
 
+import dataclasses
 import re
 from typing import NamedTuple
 
 import torch
 
+from cubin_loader import open_pack
 from cubin_loader.moe import Activation, Routing
+from kernel_manifest.parameters import layout
 
 # Each takes top_k and a bias. They stand in the order of FlashInfer's RoutingMethodType.
 METHODS = {
@@ -72,4 +75,29 @@ def inputs(tokens, experts, dtype=None):
 
 def function_of(symbol):
     """A kernel's C++ name, without its namespace and its template's arguments."""
-    return re.search("route|assign|scatter|combine|gemm|gemv", symbol)[0]
+    return re.search("route|assign|scatter|tabulate|combine|gemm|gemv", symbol)[0]
+
+
+def seen_by(driver, known):
+    """All that the driver was given. Tensors made on the way are told apart by when they appear."""
+    names = {tensor.data_ptr(): index for index, tensor in enumerate(known)}
+    kernels = {entry.symbol: entry for entry in open_pack("moe").manifest.kernels}
+    signatures = open_pack("moe").manifest.signatures
+
+    def read(field, data):
+        if field.fields:
+            ends = [(f, f.offset + layout(f, "13.0").size) for f in field.fields]
+            return [read(f, data[f.offset : end]) for f, end in ends]
+        number = int.from_bytes(data, "little")
+        if field.type == "tensor_map":
+            kind, address, *rest = driver.maps[number - 1]
+            return kind, names.setdefault(address, len(names)), rest
+        return names.setdefault(number, len(names)) if field.type[-1] == "*" and number else data
+
+    return [
+        dataclasses.replace(
+            each,
+            arguments=list(map(read, signatures[kernels[each.symbol].signature], each.arguments)),
+        )
+        for each in driver.launches
+    ]
