@@ -41,18 +41,20 @@ def main() -> None:
         gate_up[first:end], down[first:end], expert_offset=first, total_experts=EXPERTS
     )
     expert_parallel = ExpertParallel(shard, local_step=step)
+    padded = ExpertParallel(shard, capacity=17 * size, local_step=step)  # never waits on the host
     own = slice(rank * INTERMEDIATE // size, (rank + 1) * INTERMEDIATE // size)
     halves = gate_up.unflatten(1, (2, -1))[:, :, own].flatten(1, 2)
     tensor_parallel = TensorParallel(moe.Experts.bf16(halves, down[..., own]), local_step=step)
 
     # Rank 0 has no tokens and the others uneven numbers; then one has one; then none has any.
     batches = [slice(20 * rank, 37 * rank), slice(0, rank == 0), slice(0, 0)]
-    runs = [(expert_parallel, part) for part in batches] + [(tensor_parallel, slice(None))]
-    for layer, part in runs:
+    runs = [(layer, part) for layer in (expert_parallel, padded) for part in batches]
+    for layer, part in [*runs, (tensor_parallel, slice(None))]:
         out = layer(x[part], ids[part], weights[part])
         errors = (out - whole[part]).norm(dim=1) / whole[part].norm(dim=1)
         if not (errors < TOLERANCE).all():
             raise SystemExit(f"rank {rank}: {type(layer).__name__} errs by {errors.max():.3g}")
+    padded.check_overflow()
     print(f"rank {rank} of {size} agrees")
     distributed.destroy_process_group()
 
