@@ -202,9 +202,8 @@ def _limited(module: Any) -> _Gate:
 
 
 def _limited_after(module: Any) -> _Gate:
-    if module.limit:
-        raise _refusal(module, "its gate has a limit after the activation")
-    return _plain(module)
+    gate = _limited(module)
+    return _Gate("capped_silu", limit=gate.limit) if module.limit else gate
 
 
 def _limited_silu(module: Any) -> _Gate:
@@ -217,7 +216,7 @@ def _oss(module: Any) -> _Gate:
 
 def _fp8(module: Any) -> _Gate:
     if getattr(module, "gate_softcap", None):
-        raise _refusal(module, "its gate has a soft cap")
+        return _Gate("situ", module.gate_softcap, module.up_softcap)
     if module.swiglu_alpha is not None:
         return _Gate("silu", module.swiglu_alpha, 1.0, module.limit or math.inf)
     return _limited_after(module) if getattr(module, "limit_after_act", False) else _limited(module)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor
@@ -10,12 +10,13 @@ from torch import Tensor
 from cubin_loader.moe import arguments
 from cubin_loader.moe.records import record
 
-Function = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+Function = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "capped_silu", "situ"]
 
 _TANH = 2 * math.sqrt(2 / math.pi)
 _STEP = 1e30
+_NO_CAP = 2.0**32  # tanh(x / this) * this is x
 
-# The kernels compute every function as x * sigmoid(x * P(x * x)). These are P's coefficients.
+# The kernels compute these functions as x * sigmoid(x * P(x * x)). These are P's coefficients.
 POLYNOMIALS: dict[Function, tuple[float, ...]] = {
     "silu": (1, 0, 0, 0, 0),
     "gelu_tanh": (_TANH, _TANH * 0.044715, 0, 0, 0),
@@ -27,6 +28,8 @@ POLYNOMIALS: dict[Function, tuple[float, ...]] = {
 
 # For the gated forms. With an alpha, GeGLU's gate is g * Phi(alpha * g).
 _CONSTANTS_OF = {"silu": ("alpha", "beta", "limit"), "gelu": ("alpha",), "gelu_tanh": ("alpha",)}
+# These are always gated, and their constants are numbers above 0.
+_CAPS_OF = {"capped_silu": ("limit",), "situ": ("alpha", "beta")}
 
 
 @record
@@ -51,9 +54,18 @@ class Activation:
                 arguments.check_number(name, value)
         if not isinstance(self.limit, Tensor) and self.limit <= 0:
             raise ValueError(f"limit must be above 0, not {self.limit}")
-        allowed = _CONSTANTS_OF.get(self.function, ()) if self.gated else ()
+        for name in (caps := _CAPS_OF.get(self.function, ())):
+            if not self.gated:
+                raise ValueError(f"{self.function} has only a gated form")
+            if isinstance(cap := getattr(self, name), Tensor) or cap <= 0:
+                raise ValueError(f"{name} of {self.function} must be a number above 0, not {cap}")
+        allowed = _CONSTANTS_OF.get(self.function, caps) if self.gated else ()
         if any(name not in allowed for name in self._changed):
-            raise ValueError("beta and limit belong to SwiGLU alone, and alpha to it and GeGLU")
+            raise ValueError(
+                f"{self.function} takes only {' and '.join(caps)}"
+                if caps
+                else "beta and limit belong to SwiGLU alone, and alpha to it and GeGLU"
+            )
         if self.gated and self.function == "relu2":
             raise ValueError("relu2 has no gated form")
 
@@ -73,6 +85,19 @@ class Activation:
         return cls("silu", gated=True, alpha=alpha, beta=beta, limit=limit)
 
     @classmethod
+    def capped_swiglu(cls, limit: float) -> Self:
+        """min(silu(gate), limit) * clamp(up, -limit, limit), as in Step's last layers."""
+        return cls("capped_silu", gated=True, limit=limit)
+
+    @classmethod
+    def situ(cls, *, alpha: float, beta: float = math.inf) -> Self:
+        """alpha * tanh(gate / alpha) * sigmoid(gate) * beta * tanh(up / beta).
+
+        Kimi K3 has 4 and 25. An infinite one caps nothing.
+        """
+        return cls("situ", gated=True, alpha=alpha, beta=beta)
+
+    @classmethod
     def geglu(cls, *, tanh: bool = False) -> Self:
         return cls("gelu_tanh" if tanh else "gelu", gated=True)
 
@@ -90,14 +115,30 @@ class Activation:
         pairs = zip(self.constants().items(), (1.0, 0.0, math.inf), strict=True)
         return [name for (name, v), plain in pairs if isinstance(v, Tensor) or v != plain]
 
-    def for_kernels(self) -> tuple[dict[str, object], dict[str, Tensor]]:
+    def for_kernels(self) -> tuple[dict[Any, object], dict[str, Tensor]]:
         """The kernels' `Activation`, and the fields of their `Tensors` that overrule it."""
-        constants = self.constants()
+        if self.function == "situ":
+            alpha, beta = (min(float(cap), _NO_CAP) for cap in (self.alpha, self.beta))
+            slopes = {"alpha": 1 / alpha, "beta": 1 / beta}
+            return {"situ": True, "p0": alpha * beta, **slopes, ...: 0}, {}
+        constants, capped = self.constants(), self.function == "capped_silu"
+        polynomial = POLYNOMIALS["silu" if capped else self.function]
         tensors = {name: value for name, value in constants.items() if isinstance(value, Tensor)}
-        fields: dict[str, object] = {
+        fields: dict[Any, object] = {
             "plain_swiglu": self.gated and self.function == "silu" and not self._changed,
             "squared": self.function == "relu2",
             **constants | dict.fromkeys(tensors, 0.0),
-            **{f"p{power}": value for power, value in enumerate(POLYNOMIALS[self.function])},
+            **{f"p{power}": value for power, value in enumerate(polynomial)},
+            ...: 0,
         }
+        if capped and self.limit < math.inf:
+            fields["gate_headroom"] = _headroom(float(self.limit))
         return fields, {f"{name}s": tensor for name, tensor in tensors.items()}
+
+
+def _headroom(limit: float) -> float:
+    """The d for which silu(limit + d) is the limit. To cap the gate there is to cap its SiLU."""
+    d = 0.0
+    for _ in range(30):  # each step cuts the error to under 1/e of itself
+        d = limit * math.exp(-limit - d)
+    return d

@@ -274,6 +274,7 @@ def experts_class(family, name):
         ("lfm2_moe", "Lfm2MoeExperts"),
         ("minimax_m3_vl", "MiniMaxM3VLExperts"),
         ("openai_privacy_filter", "OpenAIPrivacyFilterExperts"),
+        ("step3p7", "Step3p7Experts"),
     ],
 )
 def test_classes_with_gates_of_their_own(device, family, name):
@@ -281,7 +282,9 @@ def test_classes_with_gates_of_their_own(device, family, name):
     widths = ("intermediate_size", "moe_intermediate_size")
     config = SimpleNamespace(**dict.fromkeys(counts, 4), **dict.fromkeys(widths, 128))
     vars(config).update(hidden_size=512, hidden_act="silu", swiglu_limit=0.8, swiglu_alpha=1.5)
-    module, (x, ids, shares) = experts_class(family, name)(config).to(device, BF16), slots(device)
+    vars(config).update(swiglu_limits=[0.8], limit_after_act=True)
+    module = experts_class(family, name)(config, *[0] * (family == "step3p7")).to(device, BF16)
+    x, ids, shares = slots(device)
     for parameter in module.parameters():
         parameter.normal_(std=0.05)
     config._experts_implementation = "cubin_loader"

@@ -1,7 +1,9 @@
 """Each architecture, as transformers saves it, against transformers' own block."""
 
 import json
-from functools import reduce
+from functools import partial, reduce
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -32,6 +34,7 @@ for value, keys in {
     "moe_shared_expert_intermediate_size",
 }.items():
     SETTINGS |= dict.fromkeys(keys.split(), value)
+SITU = {"hidden_act": "situ", "swiglu_limits": None}
 SPARSE = {"mlp_layer_types": ["sparse"]}
 OWN_SETTINGS = {
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
@@ -44,6 +47,7 @@ OWN_SETTINGS = {
     "lfm2_moe": {"layer_types": ["full_attention"]},
     "llama4": {"num_experts_per_tok": 1, "intermediate_size_mlp": 16},
     "nemotron_h": {"layers_block_type": ["moe"], "moe_latent_size": 32},
+    "step3p5": {"swiglu_limits": [0.75], "swiglu_limits_shared": [0.5]},
 }
 # One type for each description. test_checkpoints.py has more of those that share one.
 UNLIKE = {repr(model): kind for kind, model in reversed(ARCHITECTURES.items())}
@@ -57,7 +61,7 @@ def _no_gradients():
         yield
 
 
-def saved(kind, folder, original=True, **changes):
+def saved(kind, folder, original=True, implementation="eager", **changes):
     """Returns the first layer's MoE block, with its shared experts, as a function."""
     known = transformers.CONFIG_MAPPING
     name = next((text for text in (f"{kind}_text", kind) if text in known), None)
@@ -67,7 +71,7 @@ def saved(kind, folder, original=True, **changes):
     settings = SETTINGS | SPARSE
     settings = {key: value for key, value in settings.items() if key in fields}
     config = known[name](**settings | OWN_SETTINGS.get(kind, {}) | changes)
-    config._experts_implementation = "eager"
+    config._experts_implementation = implementation
     source = __import__(type(config).__module__.replace("configuration", "modeling"), fromlist="*")
     stem = type(config).__name__.removesuffix("Config")
     kinds = (getattr(source, f"{stem}{end}", None) for end in ("ForCausalLM", "Model"))
@@ -98,6 +102,20 @@ def test_what_transformers_saves(tmp_path, kind, original):
     expected = saved(kind, tmp_path, original)(x := torch.randn(40, 64))
     ranks = {"ep_size": 2, "tp_size": 3} if original else {}
     assert row_error(output(tmp_path, x, shared=True, **ranks), expected) < 1e-5
+
+
+def test_situ(tmp_path):
+    """transformers has it only in its FP8 experts, so their gate is lent to another block."""
+    from transformers.integrations.finegrained_fp8 import FP8Experts
+    from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
+
+    expected = saved("olmoe", tmp_path, implementation="batched_mm")
+    caps = SimpleNamespace(gate_softcap=0.75, up_softcap=2.0)
+    edit_config(
+        tmp_path, hidden_act="situ", activation_situ_beta=0.75, activation_situ_linear_beta=2.0
+    )
+    with patch.object(OlmoeExperts, "_apply_gate", partial(FP8Experts._apply_gate, caps)):
+        assert row_error(output(tmp_path, x := torch.randn(40, 64)), expected(x)) < 1e-5
 
 
 def test_experts_from_a_table(tmp_path):
@@ -162,8 +180,10 @@ def test_names_and_keys_of_ones_own(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"hidden_act": "situ"}, "hidden_act is 'situ', and there is no kernel"),
-        ({"swiglu_limits": [7.0]}, "no kernel for a clamp after silu"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish', and there is no kernel"),
+        (SITU, "lacks activation_situ_beta"),
+        (SITU | {"activation_situ_beta": -1}, "must be above 0"),
+        ({"hidden_act": "gelu", "swiglu_limits": [7.0]}, "no kernel for a clamp after gelu"),
         ({"scoring_func": "softmax"}, "only sigmoid is known"),
         ({"num_experts_per_tok": 13}, "cannot route as config.json says"),
         ({"hidden_size": "wide"}, "hidden_size in config.json is 'wide'"),

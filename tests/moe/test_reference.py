@@ -1,5 +1,7 @@
 """`moe.reference` against transformers' own blocks, and the routing against its formulas."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 from support.layers import METHODS
@@ -8,6 +10,7 @@ from cubin_loader import moe
 from cubin_loader.moe import Activation, Experts, Routing
 from cubin_loader.moe.activation import POLYNOMIALS
 from cubin_loader.moe.testing.check import row_error
+from cubin_loader.moe.testing.reference import _activate
 
 transformers = pytest.importorskip("transformers")
 
@@ -133,3 +136,37 @@ def test_the_kernels_polynomials_give_the_activations(name):
         "gelu_tanh": functional.gelu(x, approximate="tanh"),
     }.get(name, x.relu())
     assert (x * exponent.sigmoid() - expected).abs().max() < 4e-6
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        moe.Activation.situ(alpha=4, beta=25),
+        moe.Activation.situ(alpha=0.5),
+        moe.Activation.capped_swiglu(0.1),
+        moe.Activation.capped_swiglu(7),
+    ],
+)
+def test_the_kernels_constants_give_the_capped_activations(activation):
+    f = defaultdict(float, activation.for_kernels()[0])
+    gate, up = halves = torch.cartesian_prod(*[torch.linspace(-40, 40, 401).double()] * 2).T
+    if f["situ"]:
+        h = f["p0"] * (f["alpha"] * gate).tanh() * gate.sigmoid() * (f["beta"] * up).tanh()
+    else:
+        g = gate.clamp(max=f["limit"] + f["gate_headroom"])
+        h = g * (f["alpha"] * g * f["p0"]).sigmoid() * up.clamp(-f["limit"], f["limit"])
+    torch.testing.assert_close(h, _activate(halves, activation, 0))
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: moe.Activation.ungated("situ"), "only a gated form"),
+        (lambda: moe.Activation.situ(alpha=0), "alpha of situ must be a number above 0"),
+        (lambda: moe.Activation.capped_swiglu(torch.ones(3)), "must be a number above 0"),
+        (lambda: moe.Activation("capped_silu", gated=True, beta=1), "takes only limit"),
+    ],
+)
+def test_caps_that_mean_nothing(make, words):
+    with pytest.raises(ValueError, match=words):
+        make()

@@ -31,7 +31,7 @@ def architectures():
             model.router_norm and "normed router",
             model.expert_scale and "a scale for each expert",
             model.activation == "swigluoai" and "gpt-oss's SwiGLU",
-            said(model.limit, "a limit is refused" if model.limit_after_silu else "limit"),
+            said(model.limit, "limit after the SiLU" if model.limit_after_silu else "limit"),
             model.biased and "biases",
             model.shared_gate and "gated shared expert",
             model.latent and "may be latent",

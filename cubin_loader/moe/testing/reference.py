@@ -237,8 +237,16 @@ def _activate(halves: Tensor, activation: Activation, expert: int) -> Tensor:
         float(value[expert] if isinstance(value, Tensor) else value)
         for value in activation.constants().values()
     )
+    if activation.function == "situ":
+        gate, up = (
+            half if cap == torch.inf else cap * (half / cap).tanh()
+            for half, cap in zip(halves, (alpha, beta), strict=True)
+        )
+        return gate * halves[0].sigmoid() * up
     gate = halves[0].clamp(max=limit)
-    if activation.function == "silu":
+    if activation.function == "capped_silu":
+        value = functional.silu(halves[0]).clamp(max=limit)
+    elif activation.function == "silu":
         value = gate * (alpha * gate).sigmoid()
     else:  # an alpha of 0 leaves GELU's factor at a half
         value = _FUNCTIONS[activation.function](alpha * gate) / alpha if alpha else gate / 2

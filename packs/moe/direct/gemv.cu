@@ -46,6 +46,7 @@ __device__ void finish(float sum, int output, const Share<C>& share, const Slot*
     out[int64_t{slot.index} * problem.channels +
         problem.order<C>().channel_of(row, problem.gated)] =
         problem.activation.plain_swiglu ? Swiglu()(sum, up)
+        : problem.activation.situ       ? Situ{problem.activation}(sum, up)
                                         : AnyActivation(problem, tensors, slot.expert)(sum, up);
   } else if (exists) {
     const int token = share.token_of(output);

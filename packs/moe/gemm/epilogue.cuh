@@ -195,7 +195,11 @@ template <class C> class Epilogue {
 #pragma unroll 1
     for (int round = 0; round < (gated ? 1 : 2); ++round) {
       pin<C>(acc);  // or work that the rounds share is held in registers
-      store_with(round, activation);
+      if (problem_.activation.situ) {  // outside this loop, the large FP8 tile spills
+        store_with(0, Situ{problem_.activation});
+      } else {
+        store_with(round, activation);
+      }
     }
   }
 

@@ -39,8 +39,10 @@ struct Bias {
 struct Activation {
   bool plain_swiglu;  // none of the constants matters
   bool squared;
+  bool situ;  // then h = p0 * tanh(alpha * gate) * sigmoid(gate) * tanh(beta * up)
   float alpha, beta, limit;
   float p0, p1, p2, p3, p4;
+  float gate_headroom;  // added to the gate's limit
 };
 
 // Steps through the scales of FP8 tokens.

@@ -13,7 +13,7 @@ _PLAIN = {
     "gelu_pytorch_tanh": Activation.geglu(tanh=True),
     "relu2": Activation.ungated("relu2"),
 }
-ACTIVATIONS = ("silu", "swigluoai", *_PLAIN)
+ACTIVATIONS = ("silu", "swigluoai", "situ", *_PLAIN)
 
 
 def routing_of(config: Config, **tensors: Any) -> Routing:
@@ -48,9 +48,21 @@ def activation_of(config: Config, *, shared: bool = False) -> Activation:
         key = "the activation" if model.activation else config.key("activation")
         raise no_kernel(f"{key} is {name!r}", f"activations other than {', '.join(ACTIVATIONS)}")
     limit = config.get((model.shared_limit if shared else model.limit) or 0, float)
-    if limit and (model.limit_after_silu or name in _PLAIN):
+    if limit and name != "silu" and (model.limit_after_silu or name != "swigluoai"):
         raise no_kernel(f"the activation has a limit of {limit}", f"a clamp after {name}")
+    if limit and model.limit_after_silu:
+        return Activation.capped_swiglu(limit)
+    if name == "situ":
+        return _situ(config)
     if name == "swigluoai":
         alpha = config.get("swiglu_alpha", float)
         return Activation.swiglu(alpha=alpha, beta=1.0, limit=limit or math.inf)
     return _PLAIN.get(name) or Activation.swiglu(limit=limit or math.inf)
+
+
+def _situ(config: Config) -> Activation:
+    gate, up = "activation_situ_beta", "activation_situ_linear_beta"
+    alpha, beta = config.get(gate, float), config.get(up, float) if config.has(up) else math.inf
+    if not (alpha > 0 and beta > 0):
+        raise CheckpointError(f"{gate} and {up} must be above 0, not {alpha} and {beta}")
+    return Activation.situ(alpha=alpha, beta=beta)
