@@ -5,19 +5,27 @@ from dataclasses import replace
 import torch
 
 from cubin_loader import moe
-from cubin_loader.moe import dispatch
+from cubin_loader.moe import dispatch, presorted
+from cubin_loader.moe.testing.dispatched import owners, reference_rows, states_of
 from cubin_loader.moe.testing.reference import identity_weights, local_slots
 
 
 def install(monkeypatch):
     monkeypatch.setattr(dispatch, "execute", _execute)
     monkeypatch.setattr(dispatch, "execute_route", _route)
+    monkeypatch.setattr(presorted, "execute", _dispatched)
 
 
 def _route(logits, routing, token_ids, pack, *outputs):
     values = moe.reference_route(logits, routing, token_ids=token_ids)
     for output, value in zip(outputs, values, strict=True):
         output.copy_(value)
+
+
+def _dispatched(call, layout):
+    ids = owners(layout.counts, call.out.shape[:-1], layout.alignment)
+    rows = reference_rows(states_of(call.data, layout.scale), ids, layout.weights, call.experts)
+    call.out[ids >= 0] = rows[ids >= 0].to(call.out)
 
 
 def _execute(call):
