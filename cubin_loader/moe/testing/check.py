@@ -11,12 +11,14 @@ from cubin_loader import Gpu, Pack
 from cubin_loader.moe.activation import Activation
 from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div
 from cubin_loader.moe.call import Call
+from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.functions import fused_experts, fused_moe, workspace_bytes
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.routing.rule import Routing
+from cubin_loader.moe.testing.dispatched import Dispatch, Encoding
 from cubin_loader.moe.testing.reference import reference_experts, reference_route
 from cubin_loader.moe.testing.samples import (
     as_foreign,
@@ -53,6 +55,10 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 def check(pack: Pack, kernel: KernelEntry) -> None:
     """Raises unless the layer is right, and repeats bit for bit, with this kernel forced."""
     torch.manual_seed(0)
+    if kernel.op == "tabulate":
+        for experts, given in _dispatches():
+            check_dispatch(experts, given, pack=pack, force=(kernel.name,))
+        return
     if kernel.op in _FIRST_OPS:
         counts = (3, 5) if is_direct(kernel) else (3, 16, 2500)
         check_placement(kernel.op, counts, pack=pack, force=(kernel.name,))
@@ -126,6 +132,38 @@ def check_placement(op: str, token_counts: tuple[int, ...], **options: Any) -> N
             raise AssertionError(f"placement of {tokens} tokens: a row is wrong by {error:.3g}")
         if not torch.equal(counts.long() - 1, ids[real].flatten().bincount(minlength=12)):
             raise AssertionError(f"placement of {tokens} tokens: the counts are wrong")
+
+
+def check_dispatch(experts: Experts, given: Dispatch, **options: Any) -> None:
+    """Real rows are right and repeat bit for bit, and no other row is written."""
+    ids, hidden, results = given.ids, experts.sizes.hidden, []
+    size = workspace_bytes(ids.numel(), 1, experts)
+    for poison in (0xFF, 0x7F):
+        out = ids.new_zeros(*ids.shape, hidden, dtype=experts.sizes.dtype)
+        workspace = ids.new_full((size,), poison, dtype=torch.uint8)
+        results.append(given.run(experts, out=out, workspace=workspace, **options))
+    fp8 = takes_fp8(experts, options.get("pack"))
+    error = row_error(results[0].view(-1, hidden), given.expected(experts, fp8).view(-1, hidden))
+    label = f"{given.rows.dtype} rows of {list(given.rows.shape)}"
+    if not error < (FP8_TOLERANCE if fp8 else TOLERANCE):
+        raise AssertionError(f"{label}: a row is wrong by {error:.3g}")
+    if not torch.equal(*results):
+        raise AssertionError(f"{label}: two runs gave different bits")
+
+
+def _dispatches() -> Iterator[tuple[Experts, Dispatch]]:
+    """Each conversion in each layout. Some counts are negative, and some pass the last row."""
+    encodings: tuple[Encoding, ...] = (None, "fp8", "ue8m0")
+    for scheme, static in ((None, False), ("fp8_block", False), ("fp8_tensor", True)):
+        experts = random_experts(5, 656, 256, bias=True, scheme=scheme, static=static)
+        for encoding in encodings:
+            random = partial(Dispatch.random, experts, encoding=encoding, weighted=not encoding)
+            yield experts, random([70, -3, 1, 1 << 30, 33], (5, 90))
+            yield experts, random([1, 3500, 0, 200, 9], (3700,), alignment=16)
+    for count in (32, 1024):
+        experts, counts = random_experts(count, 128, 64, torch.float16), torch.randint(4, [count])
+        yield experts, Dispatch.random(experts, counts.tolist(), (count, 3), "fp8")
+        yield experts, Dispatch.random(experts, counts.tolist(), (3 * count,))
 
 
 def scheme_for(kernel: KernelEntry) -> tuple[str | None, int]:
