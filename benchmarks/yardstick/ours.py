@@ -19,14 +19,18 @@ def quantized(weight: Weight) -> moe.Quantized:
     if weight.fmt == "nvfp4":
         overall = torch.full((len(weight.data),), weight.global_scale, device="cuda")
         return moe.Quantized.nvfp4(weight.data, weight.scale, overall)
-    make = moe.Quantized.int4 if weight.fmt == "int4" else moe.Quantized.fp8
+    if weight.zero_point is not None:
+        return moe.Quantized.int4_zp(weight.data, weight.scale, weight.zero_point)
+    make = moe.Quantized.fp8 if weight.fmt == "fp8_block" else moe.Quantized.int4
     return make(weight.data, weight.scale)
 
 
 def experts_of(model: Model, gate_up: Weight, down: Weight) -> moe.Experts:
     if down.fmt == "bf16":
         return moe.Experts.bf16(gate_up.data, down.data, total_experts=model.experts)
-    return moe.Experts.quantized(quantized(gate_up), quantized(down), total_experts=model.experts)
+    pair = quantized(gate_up), quantized(down)
+    options = {"fp8_activations": True} if down.fmt == "w4a8" else {}  # which 0.1.0 lacks
+    return moe.Experts.quantized(*pair, total_experts=model.experts, **options)
 
 
 def factory(model: Model, gate_up: Weight, down: Weight) -> Callable[[Batch], torch.Tensor]:

@@ -3,14 +3,13 @@
 With no chart, it prints a summary by model and skew, for runs beyond the scored cases.
 """
 
-import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
 from matplotlib import pyplot
-from score import Row, best_peer
+from rows import Row, best_peer, read
 
 
 def distinct(rows: list[Row], key: str) -> list[object]:
@@ -54,12 +53,24 @@ def by_model(rows: list[Row]) -> None:
 
 
 def speedups(rows: list[Row]) -> None:
-    def line(fmt: object) -> list[object]:
-        own = where(rows, format=fmt)
-        return [fmt, *(mean(where(own, tokens=t)) for t in tokens), mean(own), worst(own)]
+    def line(name: object, own: list[Row]) -> list[object]:
+        return [name, *(mean(where(own, tokens=t)) for t in tokens), mean(own), worst(own)]
 
     tokens = distinct(rows, "tokens")
-    table(["Format", *tokens, "All", "Worst case"], map(line, distinct(rows, "format")))
+    lines = [line(fmt, where(rows, format=fmt)) for fmt in distinct(rows, "format")]
+    table(["Format", *tokens, "All", "Worst case"], [*lines, line("All", rows)])
+
+
+def floors(rows: list[Row]) -> None:
+    def over(rows: list[Row]) -> str:
+        return f"{geometric_mean(row['ours'] / row['floor'] for row in rows):.2f}"
+
+    def line(name: object, own: list[Row]) -> list[object]:
+        return [name, *(over(where(own, tokens=t)) for t in tokens), over(own)]
+
+    tokens = distinct(rows, "tokens")
+    lines = [line(fmt, where(rows, format=fmt)) for fmt in distinct(rows, "format")]
+    table(["Over the floor", *tokens, "All"], [*lines, line("All", rows)])
 
 
 def cases(rows: list[Row]) -> None:
@@ -106,11 +117,12 @@ def chart(gpu: str, rows: list[Row], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    lines = Path(sys.argv[1]).read_text().splitlines()
-    card, *results = (json.loads(line) for line in lines if line.startswith("{"))
+    gpu, by_case = read(Path(sys.argv[1]))
+    results = list(by_case.values())
     if len(sys.argv) > 2:
         speedups(results)
+        floors(results)
         cases(results)
-        chart(card["gpu"], results, Path(sys.argv[2]))
+        chart(gpu, results, Path(sys.argv[2]))
     else:
         by_model(results)

@@ -10,10 +10,10 @@ import json
 from functools import partial
 
 import torch
-from cases import ALL_MODELS, BYTES_PER_WEIGHT, Batch, batches
+from cases import ALL_MODELS, SCORED_FORMATS, Batch, batches
 from ours import experts_of, routing_of
-from reference import Weight
-from run import time_us
+from reference import random_weights
+from timing import time_us
 
 import cubin_loader
 from cubin_loader import moe
@@ -32,17 +32,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pack", default="moe")
     parser.add_argument("--models", nargs="+", default=list(ALL_MODELS), choices=ALL_MODELS)
-    parser.add_argument("--formats", nargs="+", default=list(BYTES_PER_WEIGHT))
+    parser.add_argument("--formats", nargs="+", default=SCORED_FORMATS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 16, 128, 512, 1024, 8192])
     args = parser.parse_args()
     pack = cubin_loader.open_pack(args.pack)
     entries = {entry.name: entry.attributes for entry in pack.manifest.kernels}
     for name, fmt in itertools.product(args.models, args.formats):
         m = ALL_MODELS[name]
-        gate_up = Weight.random(fmt, m.local_experts, 2 * m.intermediate, m.hidden)
-        experts = experts_of(
-            m, gate_up, Weight.random(fmt, m.local_experts, m.hidden, m.intermediate)
-        )
+        experts = experts_of(m, *random_weights(m, fmt))
 
         def layer(batch: Batch, force: tuple[str, ...], m=m, experts=experts) -> torch.Tensor:
             routing = routing_of(m, batch.bias)
