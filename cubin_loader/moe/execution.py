@@ -181,8 +181,9 @@ def takes_fp8(experts: Experts, pack: Pack | None = None) -> bool:
     """Whether GEMM1 rounds the hidden states to FP8, on the GPU that holds these experts."""
     x = torch.empty(1, experts.sizes.hidden, dtype=experts.sizes.dtype, device="meta")
     device = arguments.device_index("experts", experts.flat.tensors[0])
-    plan = plan_for(Call(x, experts, finalize=False, pack=pack), device)
-    return bool(plan.gemm1.attributes["fp8_tokens"])
+    given = (x.new_empty(1, 1, dtype=torch.int32), x.new_empty(1, 1))
+    call = Call(x, experts, None, None, *given, batch_invariant=True, pack=pack)  # so, sorted
+    return bool(plan_for(call, device).gemm1.attributes["fp8_tokens"])
 
 
 def forget_plans() -> None:

@@ -9,6 +9,7 @@ from support.layers import function_of, seen_by
 
 from cubin_loader import moe
 from cubin_loader.moe import Activation
+from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.testing.check import TOLERANCE, check_dispatch, row_error
 from cubin_loader.moe.testing.dispatched import Dispatch, owners
 from cubin_loader.moe.testing.samples import random_experts
@@ -111,6 +112,12 @@ def test_bad_arguments(posing, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         given.run(experts, **of("expected_rows", "out", "workspace"))
     assert not posing.launches
+
+
+@pytest.mark.recorded
+def test_which_experts_take_fp8(posing, portable_pack):
+    fp8, int4 = (random_experts(4, 256, 128, device="cpu", scheme=s) for s in ("fp8_block", "int4"))
+    assert takes_fp8(fp8) and not takes_fp8(fp8, portable_pack) and not takes_fp8(int4)
 
 
 @pytest.mark.recorded
