@@ -11,7 +11,13 @@ from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.packing import Prepared, prepare
 from cubin_loader.moe.formats.states import QuantizedStates
 from cubin_loader.moe.formats.weights import Quantized, quantize
-from cubin_loader.moe.functions import fused_experts, fused_moe, route, workspace_bytes
+from cubin_loader.moe.functions import (
+    fused_experts,
+    fused_moe,
+    route,
+    router_logits,
+    workspace_bytes,
+)
 from cubin_loader.moe.layer import Layer
 from cubin_loader.moe.presorted import dispatched_experts
 from cubin_loader.moe.routing.rule import Routing
@@ -40,6 +46,7 @@ __all__ = [
     "reference_experts",
     "reference_route",
     "route",
+    "router_logits",
     "tactics",
     "tune",
     "workspace_bytes",

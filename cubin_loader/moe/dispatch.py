@@ -20,6 +20,7 @@ from cubin_loader.moe.execution import Result, plans_for, router_for
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.records import rebuild
+from cubin_loader.moe.routing import product
 from cubin_loader.moe.routing.rule import Routing
 
 
@@ -86,6 +87,24 @@ def execute_route(
 ) -> None:
     pack = moe_pack(pack)
     router_for(pack).run(pack, logits, routing, token_ids, ids, weights)
+
+
+def logits(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    invariant: bool,
+    pack: Pack | None,
+) -> Tensor:
+    product.check(x, weight, bias, dtype)
+    out = x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
+    reads = [x, weight] if bias is None else [x, weight, bias]
+    if is_traced(x):
+        _logits_operator(_identity(pack), reads, [out], [int(invariant)], [])
+    else:
+        product.run(pack, invariant, out, *reads)
+    return out
 
 
 def operator_text(spec: Spec, given: list[bool]) -> str:
@@ -160,4 +179,11 @@ def _route(text: str, reads: list[Tensor], writes: list[Tensor], *_: object) -> 
     execute_route(reads[0], rule, next(rest, None), _pack_of(identity), *writes)
 
 
+def _logits(
+    text: str, reads: list[Tensor], writes: list[Tensor], invariant: list[int], *_: object
+) -> None:
+    product.run(_pack_of(text), bool(*invariant), *writes, *reads)
+
+
+_logits_operator = ops.define("logits", _logits)
 _operator, _route_operator = ops.define("moe", _layer), ops.define("route", _route)

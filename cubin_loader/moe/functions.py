@@ -123,6 +123,23 @@ def route(
     return dispatch.route(logits, routing, token_ids, pack)
 
 
+def router_logits(
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    batch_invariant: bool = False,
+    pack: Pack | None = None,
+) -> Tensor:
+    """The router's linear layer, summed in fp32: [tokens, experts], from [experts, hidden].
+
+    `weight` and `dtype` are each fp32 or the hidden states' type. A few tokens take a kernel that
+    the layer's own overlap with, and more take torch's.
+    """
+    return dispatch.logits(hidden_states, weight, bias, dtype, batch_invariant, pack)
+
+
 @overload
 def workspace_bytes(tokens: int, top_k: int, experts: Experts) -> int: ...
 @overload

@@ -13,13 +13,15 @@ from cubin_loader.moe import arguments, dispatch, execution, state
 from cubin_loader.moe.call import NO_ROUTING, WRITTEN, Call, Own, Spec, check_experts, check_routing
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.states import States
-from cubin_loader.moe.functions import fused_experts, fused_moe
+from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.records import rebuild
+from cubin_loader.moe.routing import product
 from cubin_loader.moe.routing.rule import Routing
 
 # The rest of `Own`, around the usual call's tensors.
 _BEFORE, _AFTER = (None,) * WRITTEN, (None,) * (len(Own._fields) - Own._fields.index("padding"))
+_OF_ROUTER = ("batch_invariant", "pack")  # options
 
 
 def _text(spec: Spec, routed: tuple[str, ...], weights: int) -> str:
@@ -27,21 +29,44 @@ def _text(spec: Spec, routed: tuple[str, ...], weights: int) -> str:
     return dispatch.operator_text(spec, own + [True] * weights)
 
 
+def _parameter(tensor: Tensor) -> nn.Parameter:
+    with torch.inference_mode(tensor.is_inference()):
+        return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+class _Router(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = _parameter(weight), None if bias is None else _parameter(bias)
+
+
 class Layer(nn.Module):
     """The experts' tensors and the routing's are its parameters, in the memory that they had.
 
     Drop the `Experts` that it was made from, and the layer alone holds that memory. With no
-    `routing`, it takes only given ids.
+    `routing`, it takes only given ids. With the `router`'s weight, it needs no logits.
     """
 
     def __init__(
-        self, experts: Experts, routing: Routing | None = None, *, pack: Pack | None = None
+        self,
+        experts: Experts,
+        routing: Routing | None = None,
+        *,
+        router: Tensor | None = None,
+        router_bias: Tensor | None = None,
+        pack: Pack | None = None,
     ) -> None:
         super().__init__()
         check_experts(experts)
         if routing is not None:
             check_routing(routing)
-        self.pack = pack
+        self.pack, self.router = pack, None
+        if router is not None or router_bias is not None:
+            check_routing(routing)
+            sizes, device = experts.sizes, experts.gate_up.device
+            shape = (sizes.total, sizes.hidden)
+            product.check_weights(router, router_bias, sizes.dtype, shape, device)
+            self.router = _Router(router, router_bias)  # type: ignore[arg-type]
         self._adopt(experts, routing)
 
     def forward(
@@ -55,8 +80,12 @@ class Layer(nn.Module):
     ) -> Any:
         """`layer(x, logits)` is `fused_moe`, and `layer(x, ids, weights)` is `fused_experts`.
 
-        Either takes that function's options.
+        Either takes that function's options. `layer(x)` is the first, after `router_logits`.
         """
+        if logits is None and topk_ids is None and (router := self.router) is not None:
+            shared = {name: options[name] for name in _OF_ROUTER if name in options}
+            shared.setdefault("pack", self.pack)
+            logits = router_logits(hidden_states, router.weight, router.bias, **shared)  # type: ignore[arg-type]
         if topk_weights is not None and topk_ids is None:
             logits, topk_ids = None, logits
         if not options and (logits is None or topk_ids is None):
@@ -125,6 +154,9 @@ class Layer(nn.Module):
             planner = execution.plans_for(pack, spec).planner(call, tensors, pack, device)
             plans = {planner.plan(tokens) for tokens in planner.turning_points(max_tokens)}
             kernels |= {kernel.name: kernel for plan in plans for kernel in plan.kernels}
+        if self.router is not None:
+            first = product.kernel_for(pack, x, self.router.weight)
+            kernels[first.name] = first
         for kernel in kernels.values():
             kernel.load()
         return sorted(kernels)
@@ -145,8 +177,7 @@ class Layer(nn.Module):
         names = (*rule.names, *state.parameter_names(experts))
         self._parameters.clear()
         for name, tensor in zip(names, (*rule.tensors, *experts.flat.tensors), strict=True):
-            with torch.inference_mode(tensor.is_inference()):
-                self.register_parameter(name, nn.Parameter(tensor.detach(), requires_grad=False))
+            self.register_parameter(name, _parameter(tensor))
         self._scale_input = bool(routing and routing.scale_input)
         spec = Spec(experts.flat.text, scale_input=self._scale_input)
         self._specs = spec._replace(routing=rule.text), spec  # for logits, and for given ids
@@ -199,6 +230,8 @@ class Layer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with torch.no_grad():
             self._adopt(*state.converted(*self._records(), fn))
+        if self.router is not None and recurse:
+            self.router._apply(fn)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -218,7 +251,11 @@ class Layer(nn.Module):
         own = {key[len(prefix) :]: t for key, t in state_dict.items() if key.startswith(prefix)}
         wanted = state.template(*self._records())
         missing_keys += [prefix + name for name in wanted if name not in own]
-        unexpected_keys += [prefix + name for name in own if name not in wanted]
+        unexpected_keys += [
+            prefix + name
+            for name in own
+            if name not in wanted and name.partition(".")[0] not in self._modules
+        ]
         try:
             given = {
                 name: state.fitted(name, own[name], wanted[name]) for name in wanted.keys() & own

@@ -6,6 +6,7 @@ import torch
 
 from cubin_loader import moe
 from cubin_loader.moe import dispatch, presorted
+from cubin_loader.moe.routing import product
 from cubin_loader.moe.testing.dispatched import owners, reference_rows, states_of
 from cubin_loader.moe.testing.reference import identity_weights, local_slots
 
@@ -14,6 +15,11 @@ def install(monkeypatch):
     monkeypatch.setattr(dispatch, "execute", _execute)
     monkeypatch.setattr(dispatch, "execute_route", _route)
     monkeypatch.setattr(presorted, "execute", _dispatched)
+    monkeypatch.setattr(product, "run", _logits)
+
+
+def _logits(pack, invariant, out, x, weight, bias=None):
+    product.in_torch(out, x, weight, bias)
 
 
 def _route(logits, routing, token_ids, pack, *outputs):

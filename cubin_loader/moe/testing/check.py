@@ -15,7 +15,7 @@ from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.formats.table import FORMATS
-from cubin_loader.moe.functions import fused_experts, fused_moe, workspace_bytes
+from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits, workspace_bytes
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.dispatched import Dispatch, Encoding
@@ -55,6 +55,11 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 def check(pack: Pack, kernel: KernelEntry) -> None:
     """Raises unless the layer is right, and repeats bit for bit, with this kernel forced."""
     torch.manual_seed(0)
+    if kernel.op == "logits":
+        _check_logits(
+            pack, *(_DTYPES[str(kernel.attributes[n])] for n in ("dtype", "weight_dtype"))
+        )
+        return
     if kernel.op == "tabulate":
         for experts, given in _dispatches():
             check_dispatch(experts, given, pack=pack, force=(kernel.name,))
@@ -106,6 +111,17 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
             raise AssertionError(f"{label}: a row is wrong by {error:.3g}")
         if not fused and not torch.equal(*results):
             raise AssertionError(f"{label}: two runs gave different bits")
+
+
+def _check_logits(pack: Pack, dtype: torch.dtype, weight_type: torch.dtype) -> None:
+    for tokens, experts, hidden, out_type in ((1, 128, 2048, dtype), (7, 5, 8200, torch.float32)):
+        x = torch.randn(tokens, hidden + 8, dtype=dtype, device="cuda")[:, 8:]
+        weight = torch.randn(experts, hidden, dtype=weight_type, device="cuda")
+        bias = torch.randn_like(weight[:, 0]) * hidden**0.5
+        logits = router_logits(x, weight, bias, dtype=out_type, pack=pack)
+        expected = (x.double() @ weight.double().T + bias).float()
+        if not (error := row_error(logits, expected)) < max(1e-5, torch.finfo(out_type).eps):
+            raise AssertionError(f"{tokens} tokens: a row is wrong by {error:.3g}")
 
 
 def check_placement(op: str, token_counts: tuple[int, ...], **options: Any) -> None:

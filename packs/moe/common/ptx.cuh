@@ -120,6 +120,12 @@ __device__ inline unsigned kept(unsigned value) {
   return value;
 }
 
+__device__ inline float warp_sum(float value) {
+#pragma unroll
+  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
+
 // Unlike fminf and fmaxf, these keep a NaN.
 __device__ inline float at_most(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));

@@ -58,12 +58,6 @@ __device__ float warp_max(float value) {
   return value_of(__reduce_max_sync(ALL_LANES, key_of(value)));
 }
 
-__device__ float warp_sum(float value) {
-#pragma unroll
-  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-  return value;
-}
-
 // The test keeps an infinite maximum from making a NaN.
 __device__ float exp_below(float logit, float top) {
   return expf(logit == top ? 0.0f : logit - top);
