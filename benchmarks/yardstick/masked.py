@@ -17,10 +17,11 @@ import torch
 import triton
 import triton.language as tl
 from ours import quantized
+from peers import keep_compiled_in
+from peers.vllm_kernels import vllm
 from reference import Weight
-from run import time_us
+from timing import in_turns
 from torch import Tensor
-from vllm_kernels import Vllm
 
 from cubin_loader import moe
 from cubin_loader.moe.testing.dispatched import Dispatch
@@ -68,10 +69,10 @@ def own_activation(rows: int, x: Tensor, counts: Tensor, codes: Tensor, scales: 
 
 
 class DeepGemm:
-    def __init__(self, root: Path) -> None:
-        self.library = Vllm(root).deep_gemm()
+    def __init__(self) -> None:
+        self.library = vllm().deep_gemm()
         self.library.set_pdl(True)
-        self.has_activation = (kernels := root / "vllm/_C_stable_libtorch.abi3.so").exists()
+        self.has_activation = (kernels := vllm().root / "_C_stable_libtorch.abi3.so").exists()
         if self.has_activation:
             torch.ops.load_library(str(kernels))
 
@@ -101,10 +102,10 @@ class DeepGemm:
         return out
 
 
-def compile_case(index: int, root: Path, cases: list[tuple[int, int]]) -> None:
+def compile_case(index: int, cases: list[tuple[int, int]]) -> None:
     """DeepGEMM compiles a kernel for each case, and keeps it on disk."""
     experts, rows = experts_of(cases[index][0]), cases[index][1]
-    DeepGemm(root).layers(experts, dispatch_of(experts, rows), rows)["own"]()
+    DeepGemm().layers(experts, dispatch_of(experts, rows), rows)["own"]()
     torch.cuda.synchronize()
 
 
@@ -117,19 +118,23 @@ def measure(experts: moe.Experts, rows: int, peer: DeepGemm | None) -> dict[str,
     for name, layer in layers.items():
         if not (error := float((layer()[real] - truth).norm() / truth.norm())) < TOLERANCE:
             raise SystemExit(f"{name}, {rows} rows: wrong by {error:.3g}")
-    turns = [{name: time_us([layer] * 4, 15) for name, layer in layers.items()} for _ in range(3)]
-    return {name: round(statistics.median(turn[name] for turn in turns), 1) for name in layers}
+    times = in_turns([[layer] * 2 for layer in layers.values()], 40)
+    return {name: round(time, 1) for name, time in zip(layers, times, strict=True)}
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm", type=Path, help="the folder that holds `vllm`, unpacked")
-    root, ratios = parser.parse_args().vllm, []
-    if root:
+    parser.add_argument("--alone", action="store_true", help="time only our layer")
+    parser.add_argument("--compile", action="store_true", help="only fill the cache, on many cores")
+    parser.add_argument("--cache", type=Path, default=Path(__file__).with_name(".cache"))
+    options, ratios = parser.parse_args(), []
+    keep_compiled_in(options.cache)
+    if options.compile:
         cases = list(itertools.product(EXPERTS, ROWS))
-        torch.multiprocessing.spawn(compile_case, (root, cases), len(cases))
-    peer = root and DeepGemm(root)
+        torch.multiprocessing.spawn(compile_case, (cases,), len(cases))
+        return
+    peer = None if options.alone else DeepGemm()
     for count in EXPERTS:
         experts = experts_of(count)
         for rows in ROWS:
