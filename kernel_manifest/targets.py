@@ -113,6 +113,9 @@ class Gpu:
     name: str
     shared_bytes: int | None
     multiprocessors: int | None
+    clock: int | None  # the SMs' highest, in Hz
+    bandwidth: int | None  # the memory's peak, in bytes a second
+    l2_bytes: int | None
 
     def __init__(
         self,
@@ -122,6 +125,9 @@ class Gpu:
         name: str = "",
         shared_bytes: int | None = None,
         multiprocessors: int | None = None,
+        clock: int | None = None,
+        bandwidth: int | None = None,
+        l2_bytes: int | None = None,
     ) -> None:
         parsed = parse_capability(str(capability))
         if shared_bytes is None and str(parsed) in _SHARED_KIB:
@@ -132,6 +138,9 @@ class Gpu:
             name=name,
             shared_bytes=shared_bytes,
             multiprocessors=multiprocessors,
+            clock=clock,
+            bandwidth=bandwidth,
+            l2_bytes=l2_bytes,
         )
 
     def loads(self, toolkit: str) -> bool:

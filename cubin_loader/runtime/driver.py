@@ -145,12 +145,16 @@ def describe(device: int) -> Gpu:
         key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call("cuDeviceGetAttribute", key, device))
 
+    transfers = 2 * 1000 * attribute("MEMORY_CLOCK_RATE")  # clocks are given in kHz
     return Gpu(
         f"{attribute('COMPUTE_CAPABILITY_MAJOR')}.{attribute('COMPUTE_CAPABILITY_MINOR')}",
         _spell(call("cuDriverGetVersion")),
         name=call("cuDeviceGetName", 256, device).split(b"\0")[0].decode().strip(),
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        clock=1000 * attribute("CLOCK_RATE") or None,
+        bandwidth=transfers * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8 or None,
+        l2_bytes=attribute("L2_CACHE_SIZE") or None,
     )
 
 

@@ -137,7 +137,7 @@ class Kernel(Launcher):
         record([self.bind(*arguments, **options)], (), stream)
 
     def _prepare(self, device: int) -> tuple[int, int, bool, bytes]:
-        handle, has_pdl = self.handle(device), driver.describe(device).capability >= loading.HOPPER
+        handle, has_pdl = self.handle(device), loading.has_pdl(driver.describe(device))
         return handle, int(driver.primary_context(device)), has_pdl, driver.launcher_calls()
 
     def _describe(self, array: object, stream: int) -> tuple[int, object] | None:

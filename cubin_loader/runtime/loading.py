@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cubin_loader.errors import DriverError
 from cubin_loader.runtime import driver
 from kernel_manifest.schema import Dim3, KernelEntry
+from kernel_manifest.targets import Gpu
 
 HOPPER = (9, 0)  # the first with clusters and programmatic dependent launch
+_PDL_IN_GRAPHS = (12, 3)  # the first driver whose graphs have edges for such a launch
 
 # A library is never unloaded, since a CUDA graph may still hold its kernels.
 _libraries: dict[str, Any] = {}  # by hash
@@ -47,7 +50,10 @@ class Loaded:
         self._most_shared = (self._gpu.shared_bytes or 0) - self._get("SHARED_SIZE_BYTES")
         self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", self._most_shared)
         if self._gpu.capability >= HOPPER:
-            self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+            try:
+                self._set(large_clusters := "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+            except DriverError:  # CUDA 12.0 promises it only for one context's function
+                driver.call("cuFuncSetAttribute", self._function, _key(large_clusters), 1)
 
     def occupancy(self, block: Dim3, cluster: Dim3, shared_bytes: int) -> Occupancy:
         with driver.on_device(self._device):
@@ -86,6 +92,11 @@ class Loaded:
 
     def _set(self, name: str, value: int) -> None:
         driver.call("cuKernelSetAttribute", _key(name), value, self.handle, self._device)
+
+
+def has_pdl(gpu: Gpu) -> bool:
+    """Any launch may be captured. Without this, a kernel starts when the one before it ends."""
+    return gpu.capability >= HOPPER and (gpu.driver or _PDL_IN_GRAPHS) >= _PDL_IN_GRAPHS
 
 
 def load(entry: KernelEntry, fetch: Callable[[], bytes], device: int) -> Loaded:

@@ -17,15 +17,16 @@ from kernel_manifest.cubin import read_cubin
 from kernel_manifest.targets import Gpu, parse_target
 
 STUB = """
-int (*lookup)(const char *, void **);
+int (*lookup)(const char *, void **, int);
 int cuGetProcAddress_v2(const char *name, void **out, int version, long flags, int *status) {
   if (status) *status = 0;
-  return lookup(name, out);
+  return lookup(name, out, version);
 }
 """
+INVALID_IMAGE = 200
 INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, NO_BINARY, NOT_FOUND = 1, 100, 201, 209, 500
 COOPERATIVE, CLUSTER, PDL = 2, 4, 6
-MAX_THREADS, STATIC_SHARED, MAX_DYNAMIC_SHARED = 0, 1, 8
+MAX_THREADS, STATIC_SHARED, MAX_DYNAMIC_SHARED, LARGE_CLUSTERS = 0, 1, 8, 14
 CONTEXT_BASE, GREEN_BASE = 0x1000, 0x2000  # plus the device
 SMS, THREADS_PER_SM = 132, 2048
 
@@ -74,6 +75,7 @@ class RecordingDriver:
         self.gpus, self.version = [Gpu(capability) for capability in gpus], version
         self.launches, self.maps, self.images, self.functions = [], [], [], []
         self.fail_launch_with = self.fail_init_with = 0
+        self.most_blocks_per_sm = 32
         self.stream_contexts, self.pinned = {}, set()
         self._thread = threading.local()
         self._callbacks = {}
@@ -98,15 +100,17 @@ class RecordingDriver:
         )
         return ctypes.cast(callback, c_void_p).value
 
-    @exported(c_char_p, POINTER(c_void_p))
-    def lookup(self, name, out):
-        out[0] = self._address(name.decode())
+    @exported(c_char_p, POINTER(c_void_p), c_int)
+    def lookup(self, name, out, version):
+        """Every function here is in CUDA 12.0's cudaTypedefs.h. Add no other without a version."""
+        known = version <= max(self.version, 12000)  # an older driver must get to say that it is
+        out[0] = self._address(name.decode()) if known else None
 
     @exported(c_char_p, POINTER(c_void_p), c_int, c_uint64, POINTER(c_int))
     def cuGetProcAddress(self, name, out, version, flags, status):
         if status:
             status[0] = 0
-        self.lookup(name, out)
+        self.lookup(name, out, version)
 
     @exported(c_uint)
     def cuInit(self, flags):
@@ -132,6 +136,10 @@ class RecordingDriver:
             76: gpu.capability.minor,
             97: gpu.shared_bytes,
             16: SMS,
+            13: 1_980_000,  # the clock, and the memory's clock, width and L2, as in an H100
+            36: 2_619_000,
+            37: 5120,
+            38: 50 << 20,
         }[key]
 
     @exported(POINTER(c_void_p), c_int)
@@ -175,8 +183,12 @@ class RecordingDriver:
             number(at, 8) + number(size, 2) * number(size + 2, 2)
             for at, size in ((32, 54), (40, 58))
         ]
-        self.images.append(ctypes.string_at(image, max(ends)))
+        data = ctypes.string_at(image, max(ends))
+        if self.version < 13000 and (read_cubin(data).toolkit or "12") >= "13":
+            return INVALID_IMAGE
+        self.images.append(data)
         out[0] = len(self.images)
+        return 0
 
     @exported(POINTER(c_void_p), c_void_p, c_char_p)
     def cuLibraryGetKernel(self, out, library, symbol):
@@ -217,7 +229,14 @@ class RecordingDriver:
 
     @exported(POINTER(c_int), c_void_p, c_int, c_uint64)
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, shared):
-        out[0] = min(32, THREADS_PER_SM // threads, 228 * 1024 // (shared + 1024))
+        room = self.gpus[self.contexts[-1] % CONTEXT_BASE].shared_bytes + 1024
+        out[0] = min(self.most_blocks_per_sm, THREADS_PER_SM // threads, room // (shared + 1024))
+
+    @exported(POINTER(c_int), c_void_p, POINTER(Config))
+    def cuOccupancyMaxActiveClusters(self, out, function, config):
+        block, shared, cluster = config[0].block, config[0].shared, config[0].attributes[0].value
+        self.cuOccupancyMaxActiveBlocksPerMultiprocessor(out, function, math.prod(block), shared)
+        out[0] = out[0] * SMS // math.prod(cluster[:3])
 
     @exported(POINTER(c_int), c_int, c_void_p, c_int)
     def cuKernelGetAttribute(self, out, key, handle, device):
@@ -233,7 +252,11 @@ class RecordingDriver:
             return (
                 value + kernel.static_shared_bytes > self.gpus[device].shared_bytes
             ) * INVALID_VALUE
-        return 0
+        return (key == LARGE_CLUSTERS and self.version == 12000) * INVALID_VALUE
+
+    @exported(c_void_p, c_int, c_int)
+    def cuFuncSetAttribute(self, function, key, value):
+        return (key != LARGE_CLUSTERS) * INVALID_VALUE
 
     @exported(
         c_void_p,
@@ -264,6 +287,7 @@ class RecordingDriver:
         options = {a.id: tuple(a.value[:3]) for a in config.attributes[: config.count]}
         if (
             self.fail_launch_with
+            or (PDL in options and self.version < 12030)  # as if every stream were being captured
             or config.shared > dynamic
             or math.prod(config.block) > math.prod(kernel.max_block or [1024])
             or (COOPERATIVE in options and math.prod(config.grid) > 32 * SMS)

@@ -7,6 +7,7 @@ from cubin_loader import BoundSequence, Input, Kernel
 from cubin_loader.moe.arguments import TYPE_NAMES
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines.cost import Load, Times
+from cubin_loader.moe.pipelines.rates import Rates
 from cubin_loader.moe.pipelines.request import OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace
 from cubin_loader.moe.projections import Attributes, Projection
@@ -22,7 +23,6 @@ class Pipeline:
     """
 
     marks: ClassVar[dict[str, Any]]  # the attributes of its GEMMs
-    overhead: ClassVar[float] = 0.0  # ns for its other kernels
     own_numbers: ClassVar[int]  # that `numbers` gives after the workspace's
 
     @staticmethod
@@ -35,8 +35,15 @@ class Pipeline:
         return {}
 
     @staticmethod
-    def estimate(attributes: Attributes, side: Projection, load: Load, sms: int) -> Times:
+    def estimate(
+        attributes: Attributes, side: Projection, load: Load, sms: int, rates: Rates
+    ) -> Times:
         raise NotImplementedError
+
+    @staticmethod
+    def overhead(rates: Rates) -> float:
+        """The nanoseconds that its other kernels take."""
+        return 0.0
 
     @staticmethod
     def regime(tokens: int) -> object:

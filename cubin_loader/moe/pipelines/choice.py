@@ -9,6 +9,7 @@ from cubin_loader.moe.pipelines import cost, saved
 from cubin_loader.moe.pipelines.base import Pipeline
 from cubin_loader.moe.pipelines.direct import Direct
 from cubin_loader.moe.pipelines.grouped import Grouped
+from cubin_loader.moe.pipelines.rates import rates_of
 from cubin_loader.moe.pipelines.request import GEMMS, Request
 from cubin_loader.moe.routing.launch import check_slots
 from kernel_manifest import KernelEntry
@@ -83,18 +84,24 @@ class Planner:
             if len(able) == 1 or any(e.name in preferred for entries in gemms for e in entries):
                 return pipeline
 
+        rates = rates_of("direct", self.request.card)
+
         def time(pipeline: type[Pipeline]) -> float:
-            least = (min(self._time(e, index) for e in entries) for entries in able[pipeline])
-            return pipeline.overhead + sum(least)
+            least = (
+                min(self._time(e, index) for e in entries if e.priority == entries[0].priority)
+                for entries in able[pipeline]
+            )
+            return pipeline.overhead(rates) + sum(least)
 
         return min(able, key=time, default=PIPELINES[0])
 
     def _time(self, entry: KernelEntry, index: int) -> float:
         if entry.name not in self._times:
-            problem = (self.request.side(entry.op), self._load, self.request.sms)
-            self._times[entry.name] = (
-                pipeline_of(entry).estimate(entry.attributes, *problem).tolist()
-            )
+            request = self.request
+            attributes, side = request.attributes_here(entry), request.side(entry.op)
+            rates = rates_of(attributes["family"], request.card)
+            times = pipeline_of(entry).estimate(attributes, side, self._load, request.sms, rates)
+            self._times[entry.name] = times.tolist()
         return self._times[entry.name][index]
 
     def turning_points(self, most: int) -> Iterable[int]:

@@ -1,8 +1,8 @@
 """Estimates a GEMM variant's time from its attributes and the problem's shape.
 
-The host never sees the routing, so it assumes a mildly uneven one. The rates are fitted to an H100
-with benchmarks/yardstick/variants.py. Only the order of the estimates matters. Each is worked out
-for all ranges of token counts at once, so that a new count costs only a look-up.
+The host never sees the routing, so it assumes a mildly uneven one. Only the order of the estimates
+matters. Each is worked out for all ranges of token counts at once, so that a new count costs only a
+look-up.
 """
 
 import math
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from cubin_loader.moe.arguments import MAX_SLOTS
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.pipelines.rates import Rates
 from cubin_loader.moe.projections import Attributes, Projection, tile_sides
 
 Times = NDArray[numpy.float64]  # in nanoseconds, one for each range
@@ -26,29 +27,6 @@ RANGES = sorted(
         *(n << shift for shift in range(MAX_SLOTS.bit_length() - 5) for n in range(17, 33)),
     }
 )
-
-
-class Rates(NamedTuple):
-    memory: float = 23.5  # bytes per ns from memory, for each SM of the GPU
-    l2: float = 50.0  # bytes per ns into one SM
-    multiply: float = 3600.0  # multiply-adds per ns in one SM
-    multiply_fp8: float = 6300.0  # the same, with the scaling of each 128 of K
-    multiply_fp8_transposed: float = 3100.0  # where each value needs a scale of its own
-    decode: float = 34.0  # 4-bit weights per ns in one warpgroup
-    decode_most: float = 55.0  # and in one SM
-    requantize: float = 1.21  # for a GEMM1 whose blocks must share a group of FP8 results
-    store: float = 28.0  # bytes per ns out of one SM
-    tile: float = 650.0  # ns to start a tile
-    step: float = 33.0  # ns for a step along K
-    short_rows: float = 5.0  # bytes' worth of time that memory loses on each piece of a row
-    tail: float = 50.0  # a tile's time over this, at the end, overlaps nothing
-    cluster: float = 1.04  # for two blocks that must keep in step
-    overlap: float = 4.2  # the norm that joins times which overlap, though never perfectly
-    direct: float = 1.09  # for kernels whose warps find their own way through memory
-    sort_and_combine: float = 6000.0  # ns that those kernels save
-
-
-H100 = Rates()
 
 _SKEW = 0.15  # the spread of the experts' popularity
 _QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
@@ -78,9 +56,7 @@ def expert_bytes(side: Projection) -> float:
     return (side.channels << side.gated) * side.depth * side.weight_bytes
 
 
-def tiled(
-    attributes: Attributes, side: Projection, load: Load, sms: int, rates: Rates = H100
-) -> Times:
+def tiled(attributes: Attributes, side: Projection, load: Load, sms: int, rates: Rates) -> Times:
     """For a GEMM that walks a table of tiles."""
     block_tokens, block_rows = tile_sides(attributes)
     columns = load.experts * math.ceil((side.channels << side.gated) / block_rows)

@@ -6,7 +6,8 @@ from cubin_loader import Input
 from cubin_loader.moe.arguments import TYPE_NAMES
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines.base import Pipeline
-from cubin_loader.moe.pipelines.cost import H100, Load, Times, expert_bytes
+from cubin_loader.moe.pipelines.cost import Load, Times, expert_bytes
+from cubin_loader.moe.pipelines.rates import Rates
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace
 from cubin_loader.moe.projections import Attributes, Projection
@@ -35,11 +36,13 @@ class Direct(Pipeline):
         return {"converts_scales": True} if side.converts_scales else {}
 
     @staticmethod
-    def estimate(attributes: Attributes, side: Projection, load: Load, sms: int) -> Times:
+    def estimate(
+        attributes: Attributes, side: Projection, load: Load, sms: int, rates: Rates
+    ) -> Times:
         """It reads an expert once for each of its slots."""
         reads = load.experts + (load.slots - load.experts) * _REPEATS
-        rate = H100.direct * (_CONVERTING if attributes.get("converts_scales") else 1)
-        return reads * expert_bytes(side) / (H100.memory * sms) * rate
+        rate = rates.direct * (_CONVERTING if attributes.get("converts_scales") else 1)
+        return reads * expert_bytes(side) / (rates.memory * sms) * rate
 
     def numbers(self, tokens: int, workspace: Workspace) -> tuple[int, ...]:
         return tokens, *chunks_of(tokens)

@@ -9,6 +9,7 @@ from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines import cost
 from cubin_loader.moe.pipelines.base import Pipeline
+from cubin_loader.moe.pipelines.rates import Rates
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace, table_capacity
 from cubin_loader.moe.projections import SWIZZLE, tile_sides
@@ -18,7 +19,6 @@ from kernel_manifest import KernelEntry
 _THREAD_CHANNELS = 8  # in the combine, and in the conversion of the hidden states
 _HELPERS_PER_SM = 4  # blocks that convert the hidden states
 _COMBINERS_PER_SM = 64  # past this many blocks, each takes more of a token's channels
-_L2_BYTES = 50 << 20
 _MOST_WORK = 1 << 30  # a GEMM numbers its tiles with an int
 
 
@@ -48,9 +48,12 @@ class _Tiles(NamedTuple):
 
 class Grouped(Pipeline):
     marks: ClassVar = {"sorted": True}
-    overhead = cost.H100.sort_and_combine
     own_numbers = len(Numbers._fields)
     estimate = staticmethod(cost.tiled)
+
+    @staticmethod
+    def overhead(rates: Rates) -> float:
+        return rates.sort_and_combine
 
     @staticmethod
     def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
@@ -78,7 +81,7 @@ class Grouped(Pipeline):
                 raise ValueError(f"{name} would have over {_MOST_WORK} tiles; split the batch")
             tables += capacity, min(ceil_div(capacity * columns, cluster), most) * cluster
         combiners = min(self._most_combiners, ceil_div(_COMBINERS_PER_SM * sms, tokens))
-        stays = tokens * request.share * sizes.local * sizes.hidden * 2 <= _L2_BYTES
+        stays = tokens * request.share * sizes.local * sizes.hidden * 2 <= request.card.l2_bytes
         start = (tokens, each, chunks, counters, chunks + helpers)
         return Numbers._make((*start, *tables, combiners, stays))
 
@@ -131,7 +134,7 @@ class Grouped(Pipeline):
     def _tiles_of(self, kernel: Kernel) -> _Tiles:
         attributes, side = kernel.attributes, self.request.side(kernel.entry.op)
         (tokens, rows), cluster = tile_sides(attributes), attributes["cluster_blocks"]
-        most = self.request.sms * attributes["blocks_per_sm"] // cluster
+        most = self.request.resident_blocks(kernel) // cluster
         return _Tiles(
             kernel.name, tokens, ceil_div(side.channels << side.gated, rows), cluster, most
         )

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubin_loader import Gpu, Input, gpu_of
+from cubin_loader import Gpu, Input, Kernel, gpu_of
 from cubin_loader.moe.arguments import TYPE_NAMES
 from cubin_loader.moe.call import PLACING, Call, Own
 from cubin_loader.moe.formats.states import source_of
+from cubin_loader.moe.pipelines.rates import card_of
 from cubin_loader.moe.pipelines.workspace import Workspace, has_fp8_rows
 from cubin_loader.moe.projections import Projection, projection
 from cubin_loader.moe.routing.launch import extras_of, rule_of
+from kernel_manifest import KernelEntry
 
 GEMMS = ("gemm1", "gemm2")
 
@@ -20,7 +22,7 @@ OUT, SCRATCH = Input(0), Input(1)
 _FIRST_TENSOR = 2
 OWN = Own._make(Input(_FIRST_TENSOR + i) for i in range(len(Own._fields)))
 
-_H100_SMS = 132  # for a stand-in GPU
+_RESERVED_SHARED = 1024  # bytes that the system keeps for each block
 
 
 class Request:
@@ -34,7 +36,8 @@ class Request:
         self.first_number = _FIRST_TENSOR + len(tensors)
         self.call = call = Call.of(spec, stand_ins, None)
         self.device, self.gpu = device, gpu_of(device)
-        self.sms = self.gpu.multiprocessors or _H100_SMS
+        self.card = card_of(self.gpu)
+        self.sms = self.card.sms
         self.sizes, self.top_k, self.token_slots = call.experts.sizes, call.top_k, call.token_slots
         self.dtype = TYPE_NAMES[self.sizes.dtype]
         self.gemm1, self.gemm2 = (projection(call.experts, name) for name in ("gate_up", "down"))
@@ -59,6 +62,22 @@ class Request:
 
     def side(self, op: str) -> Projection:
         return self.gemm1 if op == "gemm1" else self.gemm2
+
+    def attributes_here(self, entry: KernelEntry) -> dict[str, Any]:
+        """With no more `blocks_per_sm` than shared memory holds. It needs no cubin."""
+        attributes: dict[str, Any] = dict(entry.attributes)
+        if "blocks_per_sm" in attributes and (most := self.gpu.shared_bytes):
+            room = (most + _RESERVED_SHARED) // (entry.launch.shared_bytes + _RESERVED_SHARED)
+            attributes["blocks_per_sm"] = min(attributes["blocks_per_sm"], room)
+        return attributes
+
+    def resident_blocks(self, kernel: Kernel) -> int:
+        """For a persistent grid, in which a block that had to wait would double the time."""
+        wanted: int = self.sms * self.attributes_here(kernel.entry)["blocks_per_sm"]
+        if isinstance(self.device, Gpu):
+            return wanted
+        # If none fits, the launch says why.
+        return min(wanted, kernel.occupancy(device=self.device).blocks) or wanted
 
     def workspace(self, tokens: int, merging: bool = False) -> Workspace:
         return Workspace.of(tokens, self.top_k, self.sizes, self._fp8, merging or self.merges)
