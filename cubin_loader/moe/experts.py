@@ -35,6 +35,7 @@ class ExpertOptions(TypedDict, total=False):
     expert_map: Tensor | None
     shared_experts: int
     identity_experts: int
+    fp8_activations: bool
 
 
 # Passed explicitly, because torch.compile cannot trace an object that is a dataclass's default.
@@ -65,6 +66,8 @@ class Experts:
     `expert_map`: int32 [total] or [total, replicas], with each expert's local index or -1. Token t
     reads column t % replicas. The last `shared_experts` of the local experts serve every token.
     The last `identity_experts` of all have no weights, and give back their input, on one rank.
+
+    `fp8_activations` is W4A8: INT4 in groups of 128 then runs on Hopper's FP8 tensor cores.
     """
 
     gate_up: Weights
@@ -82,6 +85,7 @@ class Experts:
     expert_map: Tensor | None = None
     shared_experts: int = 0
     identity_experts: int = 0
+    fp8_activations: bool = False
     sizes: ClassVar[Sizes]  # each instance has its own of these two
     flat: ClassVar[Flat]
 
@@ -147,6 +151,7 @@ class Experts:
         if not self.activation.gated and self.layout != "gate_first":
             raise ValueError(f"layout={self.layout!r} needs a gated activation")
         self._check_formats()
+        self._check_activations()
         self._check_placement()
         self._spread_scales()
         object.__setattr__(self, "sizes", self._sizes())
@@ -195,7 +200,7 @@ class Experts:
         ]
         arguments.check_shape("down", self.down.shape, shape)
         arguments.check_device("down", self.down.device, gate_up.device)
-        step = format_of(gate_up).size_step
+        step = (FORMATS["fp8"] if self.fp8_activations else format_of(gate_up)).size_step
         for name, size, room in (
             ("hidden_size", self.sizes.hidden, min(hidden, self.down.shape[1])),
             ("intermediate_size", self.sizes.intermediate, min(rows // halves, self.down.shape[2])),
@@ -236,6 +241,17 @@ class Experts:
                 SCALE_TYPES[weight.scale_type],
             ):
                 raise ValueError(f"{name} has {weight.scale_type} scales, and dtype is {dtype}")
+
+    def _check_activations(self) -> None:
+        arguments.check_choice("fp8_activations", self.fp8_activations, (False, True))
+        for name in ("gate_up", "down") if self.fp8_activations else ():
+            if not takes_fp8_activations(weights := getattr(self, name)):
+                group = getattr(weights, "group_size", None)
+                kind = format_of(weights).name + (f" in groups of {group}" if group else "")
+                raise ValueError(
+                    f"fp8_activations needs prepared int4 in groups of a multiple of {FP8_GROUP}, "
+                    f"and {name} is {kind}; leave the option out"
+                )
 
     def _check_foreign(self, gate_up: Foreign) -> None:
         if not isinstance(down := self.down, Foreign) or down.format != gate_up.format:
@@ -303,6 +319,15 @@ def _ready(
 def halves_apart(experts: Experts) -> bool:
     """Whether gate_up has all the rows of one half, and then those of the other."""
     return experts.activation.gated and experts.layout != "interleaved"
+
+
+def takes_fp8_activations(weights: Weights) -> bool:
+    """Whether these can run as W4A8, which scales the sum of each 128 products as a whole."""
+    return (
+        isinstance(weights, Prepared)
+        and weights.format == "int4"
+        and weights.group_size % FP8_GROUP == 0
+    )
 
 
 def format_of(weights: Weights) -> Format:

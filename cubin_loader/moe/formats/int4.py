@@ -5,11 +5,13 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from cubin_loader.moe.formats.base import largest, scaled
+from cubin_loader.moe.formats.base import E4M3, largest, scaled
 from cubin_loader.moe.formats.four_bit import FourBit, bytes_of, codes_of
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.formats.groups import PlainScales
 
 _ZERO, _REACH = 8, 7.5
+_FP8_GAIN = 512  # E4M3's smallest step is one over this
 
 
 class Int4(FourBit, PlainScales):
@@ -21,6 +23,12 @@ class Int4(FourBit, PlainScales):
 
     def decode(self, data: Tensor, scale: Tensor) -> Tensor:
         return scaled(codes_of(data).float() - _ZERO, scale.float())
+
+    def as_e4m3(self, data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """One matrix exactly, as W4A8's kernels decode it: codes, and a scale for each 128."""
+        values = (codes_of(data).float() - _ZERO) / _FP8_GAIN
+        repeats = values.shape[1] // FP8_GROUP // scale.shape[1]
+        return values.to(E4M3), scale.float().repeat_interleave(repeats, 1) * _FP8_GAIN
 
     def encode(self, values: Tensor, scheme: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
         groups = self.groups_of(values, scheme)

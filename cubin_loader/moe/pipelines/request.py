@@ -98,7 +98,8 @@ class Request:
 
     def needs(self, op: str) -> dict[str, Any]:
         """The attributes of the kernels that can read these weights."""
-        return {"dtype": self.dtype, **self.side(op).needs}
+        tokens = {} if self._fp8 else {"fp8_tokens": False}
+        return {"dtype": self.dtype, **self.side(op).needs, **tokens}
 
     def dimensions(self, tokens: int) -> dict[str, int]:
         """What a kernel's `requires` and a quirk rule's `when.shape` can name."""

@@ -27,6 +27,7 @@ def layer_key(request: Request) -> str:
     """What the best kernels depend on. The ranks of an even split share it."""
     first, sizes = request.gemm1, request.sizes
     kind = "-".join(map(str, first.needs.values())) + "-blocks" * bool(first.scales.get("column"))
+    kind += "-fp8" * request.call.experts.fp8_activations
     return (
         f"{kind} {request.dtype} {first.depth}x{first.channels}{' gated' * first.gated}, "
         f"{sizes.local} of {sizes.total} experts, top {request.top_k}"

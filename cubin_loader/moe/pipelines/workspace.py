@@ -62,4 +62,4 @@ class Workspace(NamedTuple):
 
 
 def has_fp8_rows(experts: Experts) -> bool:
-    return format_of(experts.gate_up).fp8_tokens
+    return format_of(experts.gate_up).fp8_tokens or experts.fp8_activations

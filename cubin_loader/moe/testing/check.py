@@ -1,6 +1,7 @@
 """The MoE pack's check for `qualify`: runs layers that need one given kernel."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.experts import Experts
+from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits, workspace_bytes
@@ -187,12 +189,17 @@ def scheme_for(kernel: KernelEntry) -> tuple[str | None, int]:
     if not (kind := FORMATS.get(str(kernel.attributes.get("weights")).removesuffix("_rows"))):
         return None, 8
     steps, group = kind.schemes, int(kernel.attributes.get("scale_group", 1))
+    group = FP8_GROUP if _is_w4a8(kernel) else group
     scheme = next(scheme for scheme in steps if steps[scheme] % group == 0)
     return scheme, max(kind.size_step, kind.schemes[scheme])
 
 
 def is_direct(kernel: KernelEntry) -> bool:
     return kernel.attributes.get("sorted") is False
+
+
+def _is_w4a8(kernel: KernelEntry) -> bool:
+    return bool(kernel.attributes.get("fp8_tokens") and kernel.attributes.get("packing"))
 
 
 def _cases(kernel: KernelEntry) -> Iterator[Case]:
@@ -242,6 +249,10 @@ def _readable_by(kernel: KernelEntry) -> list[Case]:
     if weights.endswith("_rows"):
         return foreign_layers(dtype, scheme)
     cases = _layers(dtype, scheme, step)
+    if _is_w4a8(kernel):
+        return [
+            case._replace(experts=replace(case.experts, fp8_activations=True)) for case in cases
+        ]
     if weights.endswith("_transposed"):
         return [case._replace(experts=transposed(case.experts)) for case in cases]
     in_rows = weights == "fp8" or (weights == "dense" and dtype == torch.bfloat16)
@@ -306,6 +317,12 @@ def _layers(dtype: torch.dtype, scheme: str | None, step: int) -> list[Case]:
         ),
         Case("up first", 40, layer(4, 256, 384, layout="up_first"), top2),
     ]
+    if scheme == "int4_128":
+        padded = layer(4, 512, 640, hidden_size=400, intermediate_size=528)
+        cases += [
+            Case("padded", 400, padded, top2),
+            Case("FP8 hidden states", 400, layer(4, 384, 256), top2, "fp8"),
+        ]
     if scheme == "fp8_block":
         cases += [
             Case("up starts within a block", 700, layer(3, 912, 320), top2),

@@ -1,6 +1,7 @@
 """The layer in PyTorch, on any device. It is slow, and the kernels never call it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from cubin_loader.moe.conversion import converted, real_terms
 from cubin_loader.moe.experts import Experts, Weights
 from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups
+from cubin_loader.moe.formats.int4 import Int4
+from cubin_loader.moe.formats.packing import Prepared
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.weights import Quantized
 from cubin_loader.moe.routing.rule import Routing, Score
@@ -130,8 +133,11 @@ def reference_experts(
     hidden, intermediate = experts.sizes.hidden, experts.sizes.intermediate
     experts = converted(experts) if fp8_activations else experts
     activation, gate_up_bias, down_bias = real_terms(experts).values()
-    if fp8_activations and not isinstance(experts.gate_up, Quantized):
-        raise ValueError("fp8_activations needs FP8 weights; the others take 16-bit activations")
+    if fp8_activations and not (isinstance(experts.gate_up, Quantized) or experts.fp8_activations):
+        raise ValueError(
+            "fp8_activations needs FP8 weights, or experts with that option; the others take "
+            "16-bit activations"
+        )
     given = hidden_states if isinstance(hidden_states, Tensor) else hidden_states.dequantize()
     x = given[:, :hidden].float()
     fp8_states = None
@@ -211,11 +217,9 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
     Those sums differ from fp32's by one part in 10,000. That is enough to round one in a thousand
     of GEMM2's inputs to another FP8 code, which can move a row by 2%.
     """
-    weights = experts.gate_up
-    assert isinstance(weights, Quantized)
-    rows, hidden, one = weights.shape[1], experts.sizes.hidden, torch.ones((), device=token.device)
+    data, scales = _as_e4m3(experts.gate_up, expert)
+    rows, hidden, one = len(data), experts.sizes.hidden, torch.ones((), device=token.device)
     of_x = one.expand(x.shape[0], 1) if x.scale is None else x.scale
-    scales = (weights.by_rows() if weights.by_halves else weights).scale[expert].float()
     scales = scales if len(scales) in (1, rows) else scales.repeat_interleave(FP8_GROUP, 0)[:rows]
 
     def groups(codes: Tensor) -> tuple[Tensor, ...]:
@@ -224,12 +228,22 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
         return tuple(part.contiguous().view(E4M3) for part in torch.split(padded, FP8_GROUP, 1))
 
     total = one.new_zeros(len(token), rows)
-    operands = (x.data.view(torch.uint8)[token], weights.data[expert].view(torch.uint8))
+    operands = (x.data.view(torch.uint8)[token], data.view(torch.uint8))
     for group, (a, b) in enumerate(zip(*map(groups, operands), strict=True)):
         sums = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=True)
         scale = of_x[token, group % of_x.shape[1], None] * scales[:, group % scales.shape[1]]
         total.addcmul_(sums[: len(token), :rows], scale)
     return experts.by_half(total.T[None])[0].mT
+
+
+def _as_e4m3(weights: Weights, expert: int) -> tuple[Tensor, Tensor]:
+    """The codes that the tensor cores get, and their scales in fp32."""
+    if isinstance(weights, Prepared):
+        one = replace(weights, data=weights.data[expert, None]).restore()
+        return Int4().as_e4m3(one.data[0], one.scale[0])
+    assert isinstance(weights, Quantized)
+    scale = (weights.by_rows() if weights.by_halves else weights).scale
+    return weights.data[expert], scale[expert].float()
 
 
 def _activate(halves: Tensor, activation: Activation, expert: int) -> Tensor:
