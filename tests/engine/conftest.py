@@ -24,8 +24,8 @@ def checkpoint(tmp_path_factory):
     """Gives a model, and the folder that holds it in a scheme."""
 
     @cache
-    def written(architecture, scheme, layers=1, seed=0):
-        model = vllm_checkpoints.random_model(architecture, layers, seed)
+    def written(architecture, scheme, layers=1, seed=0, width=None):
+        model = vllm_checkpoints.random_model(architecture, layers, seed, width)
         folder = tmp_path_factory.mktemp(f"{architecture}-{scheme}-")
         return model, vllm_checkpoints.write(folder, model, scheme)
 

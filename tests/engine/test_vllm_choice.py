@@ -97,14 +97,16 @@ def test_a_hook_that_has_moved_is_a_clear_error(monkeypatch, moved):
 def test_one_line_says_which_layers_are_ours_and_why_the_rest_are_not(plugin, tmp_path, logged):
     plugin("1")
     config = int4()["quantization_config"]
-    eight_bits = {"targets": [r"re:.*layers\.[25]\.mlp\.experts.*"]}
-    eight_bits["weights"] = vllm_checkpoints.INT4 | {"num_bits": 8}
-    config["config_groups"]["group_1"] = eight_bits
+    fine = {"targets": [r"re:.*layers\.[25]\.mlp\.experts.*"]}
+    fine["weights"] = vllm_checkpoints.INT4 | {"group_size": 16}
+    config["config_groups"]["group_1"] = fine
     config["ignore"].append(r"re:.*layers\.7\..*")
     create(configured(tmp_path, num_hidden_layers=8, quantization_config=config))
     assert logged == [
-        "cubin-loader: model.layers.{0-1,3-4,6}.mlp.experts: ours (INT4, fused routing); "
-        "model.layers.{2,5}.mlp.experts: vLLM's, because its weights have 8 bits; "
+        "cubin-loader: model.layers.{0-1,3-4,6}.mlp.experts: ours (INT4 by groups of 128, "
+        "fused routing); "
+        "model.layers.{2,5}.mlp.experts: vLLM's, because it has groups of 16, and "
+        "there is no kernel for any but multiples of 32. docs/checkpoints.md lists what runs; "
         "model.layers.{7}.mlp.experts: ours (16-bit, fused routing)"
     ]
 
@@ -112,14 +114,15 @@ def test_one_line_says_which_layers_are_ours_and_why_the_rest_are_not(plugin, tm
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FP8["ignored_layers"] = [f"model.layers.0.self_attn.{name}_proj" for name in "qkvo"]
 FP8["ignored_layers"] += ["model.layers.0.mlp.gate"]
-BLOCKS = {"quantization_config": FP8 | {"weight_block_size": [128, 128]}}
 
 # A part of the reason, and then changes to the model, to the rank and to the engine's arguments.
 LEFT = {
-    "zero points": (int4(symmetric=False), {}, {}),
-    "blocks of 64 x 64": ({"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, {}, {}),
-    "64 channels cut a block": (BLOCKS, {"tp_size": 4}, {}),
-    "intermediate_size must be a multiple of 8": ({"moe_intermediate_size": 100}, {}, {}),
+    "FP8 scales that change within 32": (
+        {"quantization_config": FP8 | {"weight_block_size": [16, 16]}},
+        {},
+        {},
+    ),
+    "hidden_size must be a multiple of 8": ({"hidden_size": 100}, {}, {}),
     "top_k|topk_ids": ({"num_experts": 64, "num_experts_per_tok": 40}, {}, {}),
     "not torch.float32": ({}, {}, {"dtype": "float32"}),
     "--moe-backend asks for triton": ({}, {}, {"moe_backend": "triton"}),
@@ -129,14 +132,7 @@ LEFT = {
         EXPERT_PARALLEL | {"all2all_backend": "deepep_low_latency"},
         {},
     ),
-    "do not read the weights of AutoAWQMoEMethod": (
-        {
-            "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}
-            | {"zero_point": True, "modules_to_not_convert": ["self_attn", "mlp.gate"]}
-        },
-        {},
-        {},
-    ),
+    "do not read the weights of .*Online": ({}, {}, {"quantization": "fp8_per_tensor"}),
 }
 
 
@@ -190,8 +186,8 @@ def test_a_model_that_bypasses_the_hook_is_reported(plugin, monkeypatch, tmp_pat
         ("qwen3", {}, {"use_ep": True, "ep_size": 2, "enable_eplb": True}, False),
         ("deepseek", {"n_group": 1, "topk_group": 1}, {}, True),
         ("deepseek", {"n_group": 16, "topk_group": 8}, {}, False),  # vLLM ignores such groups
-        ("deepseek", {"norm_topk_prob": False}, {}, False),
-        ("deepseek", {"topk_method": "group_limited_greedy", "scoring_func": "softmax"}, {}, False),
+        ("deepseek", {"norm_topk_prob": False}, {}, True),
+        ("deepseek", {"topk_method": "group_limited_greedy", "scoring_func": "softmax"}, {}, True),
     ],
 )
 def test_which_form_a_layer_takes(monkeypatch, tmp_path, architecture, changes, rank, fused):

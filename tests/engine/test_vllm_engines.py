@@ -272,7 +272,7 @@ def test_vllm_serve_answers(engines, port):
     assert answer.status_code == 200, answer.text
     [choice], usage = answer.json()["choices"], answer.json()["usage"]
     assert usage["completion_tokens"] == 8 and choice["text"].strip().startswith("w")
-    assert "model.layers.{0-3}.mlp.experts: ours (NVFP4, fused routing)" in server.log
+    assert "model.layers.{0-3}.mlp.experts: ours (NVFP4 by groups of 16, fused" in server.log
     steps = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
     scores = [step[str(token)]["logprob"] for token, step in steps]
     assert distance(scores, engines[f"ours-{SERVED}"]["scores"][0]) < SAME_MODEL

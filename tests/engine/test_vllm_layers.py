@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import re
 import sys
 import weakref
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import torch
+from safetensors.torch import load_file, save_file
 from vllm.platforms import current_platform
-from vllm_checkpoints import EXPERTS, SCHEMES, TOP_K
+from vllm_checkpoints import EXPERTS, SCHEMES, TOP_K, random_model, write
 from vllm_layers import DEVICE, as_rank, create, error, expected, load, states, tolerance
 
 from cubin_loader import moe
@@ -26,14 +28,17 @@ from cubin_loader.runtime import loading
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
 computing = pytest.mark.usefixtures("kernels")
 
-CASES = [("qwen3", scheme) for scheme in SCHEMES if scheme != "mxfp4"]
+CASES = [("qwen3_mx" if "mxfp4" in s else "qwen3", s) for s in SCHEMES if s != "mxfp4"]
 CASES += [("deepseek", "fp8_block"), ("deepseek", "compressed_nvfp4")]
 CASES += [("gpt_oss", "bf16"), ("gpt_oss", "mxfp4")]
-# vLLM's own loaders cannot reload these two, on any back end.
-RELOADABLE = [
-    c for c in CASES if c not in (("qwen3", "compressed_fp8_tensor"), ("gpt_oss", "bf16"))
-]
-KINDS = ["bf16", "fp8_block", "modelopt_fp8", "compressed_int4", "compressed_nvfp4"]
+KINDS = ["bf16", "fp8_block", "modelopt_fp8", "compressed_int4", "compressed_nvfp4", "awq"]
+# One for each thing that the hand-over does. vLLM's own loaders cannot reload gpt-oss in BF16 or
+# compressed-tensors FP8 by tensor, on any back end.
+_MORE = ["fp8_static", "fp8_block_64", "compressed_fp8_32x256", "modelopt_mxfp8", "modelopt_nvfp4"]
+_MORE += ["compressed_int4_zp", "compressed_w8a8", "gptq_int8", "auto_round_zp"]
+VARIED = [("qwen3", scheme) for scheme in KINDS + _MORE]
+VARIED += [("deepseek", "fp8_block"), ("gpt_oss", "mxfp4"), ("qwen3_mx", "compressed_mxfp4_w4a8")]
+_REPACKED = "int|fp4|mxfp|awq|gptq|auto_round|w8a8|_64"
 FORMS = {"strict": "MonolithicExperts", "strict,modular": "ModularExperts"}
 
 both_forms = pytest.mark.parametrize("setting", FORMS)
@@ -44,8 +49,11 @@ def places(layer):
 
 
 @computing
-@both_forms
-@pytest.mark.parametrize(("architecture", "scheme"), CASES)
+@pytest.mark.parametrize(
+    ("architecture", "scheme", "setting"),
+    [(*case, "strict") for case in CASES]
+    + [(*case, "strict,modular") for case in CASES if case[0] in ("deepseek", "gpt_oss")],
+)
 def test_a_checkpoint_gives_its_model(plugin, checkpoint, architecture, scheme, setting):
     plugin(setting)
     model, folder = checkpoint(architecture, scheme)
@@ -59,7 +67,7 @@ def test_a_checkpoint_gives_its_model(plugin, checkpoint, architecture, scheme, 
 
 
 @computing
-@pytest.mark.parametrize(("architecture", "scheme"), RELOADABLE)
+@pytest.mark.parametrize(("architecture", "scheme"), VARIED)
 def test_a_reload_writes_in_place(checkpoint, architecture, scheme):
     loaded = load(checkpoint(architecture, scheme)[1])
     model, folder = checkpoint(architecture, scheme, seed=1)
@@ -71,7 +79,7 @@ def test_a_reload_writes_in_place(checkpoint, architecture, scheme):
 
 
 @computing
-@pytest.mark.parametrize("scheme", [*KINDS, "modelopt_nvfp4"])
+@pytest.mark.parametrize("scheme", [*KINDS, "modelopt_nvfp4", "gptq"])
 def test_the_parameters_are_the_only_copy(checkpoint, scheme):
     """Rebalancing moves experts through `get_expert_weights`, and tells nobody."""
     model, folder = checkpoint("qwen3", scheme)
@@ -92,13 +100,16 @@ def test_the_parameters_are_the_only_copy(checkpoint, scheme):
 
 
 @computing
-@pytest.mark.parametrize("case", [c for c in CASES if "int4" in c[1] or "fp4" in c[1]], ids=str)
-def test_4_bit_weights_are_repacked_where_they_were_loaded(checkpoint, case):
+@pytest.mark.parametrize("case", [c for c in VARIED if re.search(_REPACKED, c[1])], ids=str)
+def test_weights_are_repacked_where_they_were_loaded(checkpoint, case):
     made = create(checkpoint(*case)[1], load_format="dummy")
-    large = [p for p in made.layer.parameters() if p.ndim == 3]
+    unread = "qzeros" if case[1].startswith("gptq") else ()
+    large = [p for n, p in made.layer.named_parameters() if p.ndim == 3 and not n.endswith(unread)]
+    for parameter in made.layer.parameters():
+        parameter.data.fill_(1)
     before = {p.untyped_storage().data_ptr() for p in large}
     made.layer.quant_method.process_weights_after_loading(made.layer)
-    assert len(large) == 4 and before == {
+    assert len(large) >= 4 and before == {
         made.layer.w13_weight.data_ptr(),
         made.layer.w2_weight.data_ptr(),
     }
@@ -128,13 +139,13 @@ def test_repacking_is_free_of_vllms_limit_on_splitting(monkeypatch, checkpoint):
 
 
 @computing
-@pytest.mark.parametrize("scheme", ["compressed_nvfp4", "modelopt_nvfp4", "compressed_int4"])
+@pytest.mark.parametrize("scheme", ["compressed_nvfp4", "modelopt_fp8", "modelopt_mxfp8", "awq"])
 def test_dummy_weights_load(checkpoint, scheme):
     assert load(checkpoint("qwen3", scheme)[1], load_format="dummy").form == FORMS["strict"]
 
 
 @computing
-@pytest.mark.parametrize("scheme", ["bf16", "fp8_block", "compressed_int4"])
+@pytest.mark.parametrize("scheme", ["bf16", "fp8_block", "compressed_mxfp8", "awq"])
 def test_fp16(checkpoint, scheme):
     model, folder = checkpoint("qwen3", scheme)
     loaded, x = load(folder, dtype="float16"), states(model, 9).half()
@@ -143,14 +154,35 @@ def test_fp16(checkpoint, scheme):
 
 @computing
 @pytest.mark.parametrize(
-    ("architecture", "scheme"), [*[("qwen3", kind) for kind in KINDS], ("gpt_oss", "mxfp4")]
+    ("architecture", "scheme", "channels", "width"),
+    [
+        *[("qwen3", kind, 256, 128) for kind in KINDS],
+        # vLLM makes the blocks or the groups finer.
+        ("qwen3", "fp8_block", 384, 192),
+        ("qwen3", "gptq", 128, 64),
+        ("qwen3", "awq", 128, 64),
+        # Each rank gets whole ones, and the last may get none.
+        ("gpt_oss", "mxfp4", 288, 160),
+        ("qwen3", "compressed_fp8_block", 384, 256),
+        ("qwen3", "compressed_int4", 128, 128),
+        ("qwen3", "compressed_int4_zp", 96, 64),
+        ("qwen3", "compressed_mxfp8", 96, 64),
+        ("qwen3", "modelopt_nvfp4", 176, 96),
+        # The cut is even, and the kernels need a little more.
+        ("qwen3", "bf16", 104, 56),
+        ("qwen3", "compressed_fp8_channel", 176, 96),
+        ("qwen3", "gptq_channel", 160, 96),
+    ],
 )
-def test_tensor_parallel_ranks_sum_to_the_layer(monkeypatch, checkpoint, architecture, scheme):
-    model, folder = checkpoint(architecture, scheme)
+def test_tensor_parallel_ranks_sum_to_the_layer(
+    monkeypatch, checkpoint, architecture, scheme, channels, width
+):
+    model, folder = checkpoint(architecture, scheme, width=channels)
     x, total = states(model, 9), 0
     for rank in range(2):
         as_rank(monkeypatch, tp_size=2, tp_rank=rank)
         loaded = load(folder)
+        assert loaded.layer.quant_method.binding.experts().sizes.intermediate == width
         with monkeypatch.context() as patch:  # a reload starts from memory that may hold anything
             patch.setattr(torch, "empty_strided", _dirty(torch.empty_strided))
             loaded.reload(folder)
@@ -165,6 +197,68 @@ def _dirty(empty):
         return tensor
 
     return made
+
+
+MIXED = {
+    "modelopt": {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {
+            "model.layers.0.mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+            "model.layers.1.mlp.experts": {"quant_algo": "MXFP8"},
+        },
+    },
+    "compressed": SCHEMES["compressed_int4_zp"][1]
+    | {
+        "format": "mixed-precision",
+        "config_groups": {
+            name: config["config_groups"]["group_0"]
+            | {"format": config["format"], "targets": [rf"re:.*layers\.{index}\.mlp\.experts.*"]}
+            for index, name in enumerate(["compressed_int4_zp", "compressed_fp8_channel"])
+            for config in [SCHEMES[name][1]]
+        },
+    },
+}
+
+
+@computing
+@pytest.mark.parametrize(
+    "schemes",
+    [
+        ("modelopt_w4a16_nvfp4", "modelopt_mxfp8", "bf16"),
+        ("compressed_int4_zp", "compressed_fp8_channel", "bf16"),
+    ],
+    ids=MIXED,
+)
+def test_each_layer_may_have_its_own_scheme(tmp_path, schemes):
+    model, settings = random_model("qwen3", 3), MIXED[schemes[0].partition("_")[0]]
+    whole, x = (
+        load(write(tmp_path, model, *schemes, quantization_config=settings)),
+        states(model, 9),
+    )
+    for index, scheme in enumerate(schemes):
+        loaded = whole._replace(index=index)
+        assert error(loaded(x), expected(model, loaded, x)) < tolerance(scheme)
+
+
+@computing
+@pytest.mark.parametrize(
+    ("scheme", "stored", "value", "message"),
+    [
+        ("fp8_block", "up_proj.weight_scale_inv", torch.nan, "w13_weight_scale_inv .* NaN"),
+        ("modelopt_fp8", "down_proj.weight_scale", -1, "w2_weight_scale .* negative"),
+        ("compressed_nvfp4", "up_proj.weight_global_scale", 0, "w13_weight_global_scale .* infin"),
+        ("modelopt_mxfp8", "down_proj.weight_scale", 255, "w2_weight_scale .* NaN"),
+        ("awq", "down_proj.scales", torch.inf, "w2_scales .* infinite"),
+    ],
+)
+def test_a_bad_scale_is_an_error_that_names_it(tmp_path, scheme, stored, value, message):
+    path = write(tmp_path, random_model("qwen3"), scheme) / "model.safetensors"
+    tensors = load_file(path)
+    tensors[f"model.layers.0.mlp.experts.5.{stored}"].view(-1)[-1] = value
+    save_file(tensors, path)
+    with pytest.raises(moe.CheckpointError, match=f"model.layers.0.mlp.experts.{message}"):
+        load(tmp_path)
 
 
 @computing

@@ -72,6 +72,7 @@ CONFIGS = {
         "max_position_embeddings": 131072,
     },
 }
+CONFIGS["qwen3_mx"] = CONFIGS["qwen3"]
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,14 @@ class Matrix:
         return self.integers * self.powers.exp2() * self.factor
 
     def in_groups(self, size):
-        """Codes of up to 6, and a scale for each group that leaves out the factor."""
+        """Codes of up to 6, and a scale for each group that leaves out the factor.
+
+        A size of -1 is a whole row.
+        """
         experts, n, k = self.integers.shape
+        if size == -1:
+            least = self.powers.amin(2, keepdim=True)
+            return self.integers * (self.powers - least).exp2(), least.exp2()
         doubled = torch.randint(2, (experts, n, k // size))
         codes = self.integers * doubled.exp2().repeat_interleave(size, 2)
         return codes, (self.powers[..., ::size] - doubled).exp2()
@@ -102,11 +109,12 @@ class Model:
 
 
 @cache
-def random_model(architecture, layers=1, seed=0):
+def random_model(architecture, layers=1, seed=0, width=None):
     torch.manual_seed(seed)
     config = _COMMON | CONFIGS[architecture] | {"num_hidden_layers": layers}
-    hidden = config["hidden_size"]
-    width = config.get("moe_intermediate_size", config["intermediate_size"])
+    key = "moe_intermediate_size" if "moe_intermediate_size" in config else "intermediate_size"
+    hidden, width = config["hidden_size"], width or config[key]
+    config[key] = width
     others = {
         "model.embed_tokens.weight": torch.randn(VOCABULARY, hidden),
         "model.norm.weight": torch.ones(hidden),
@@ -117,7 +125,8 @@ def random_model(architecture, layers=1, seed=0):
         block = _BLOCKS[architecture](config, hidden, width)
         block |= {f"{norm}_layernorm.weight": torch.ones(hidden) for norm in _NORMS}
         others |= {f"model.layers.{layer}.{name}": tensor for name, tensor in block.items()}
-        quarters = 1 if architecture == "gpt_oss" else 4  # MXFP4 has only powers of two
+        # MXFP4 has only powers of two, and E4M3 cannot hold 3 times 1.75.
+        quarters = 1 if architecture in ("gpt_oss", "qwen3_mx") else 3
         first, second = (1 + torch.randint(quarters, (EXPERTS, 1, 1)) / 4 for _ in range(2))
         shapes = ((width, hidden, first), (width, hidden, first), (hidden, width, second))
         experts.append([_matrix(*shape) for shape in shapes])
@@ -125,11 +134,12 @@ def random_model(architecture, layers=1, seed=0):
     return Model(config, others, experts)
 
 
-def write(folder, model, scheme, **changes):
-    """`changes` are to the configuration."""
+def write(folder, model, *schemes, **changes):
+    """With one scheme, or one for each layer. `changes` are to the configuration."""
     torch.manual_seed(0)
-    tensors, (encode, quantization) = dict(model.others), SCHEMES[scheme]
+    tensors = dict(model.others)
     for layer, matrices in enumerate(model.experts):
+        encode, quantization = SCHEMES[scheme := schemes[layer % len(schemes)]]
         prefix = f"model.layers.{layer}.mlp.experts"
         if model.config["model_type"] == "gpt_oss":
             tensors |= {f"{prefix}.{k}": t for k, t in _gpt_oss_experts(matrices, scheme).items()}
@@ -141,12 +151,19 @@ def write(folder, model, scheme, **changes):
     config = dict(model.config)
     if quantization:
         plain = [name.removesuffix(".weight") for name, t in model.others.items() if t.ndim == 2]
-        key = "modules_to_not_convert" if quantization["quant_method"] == "fp8" else "ignore"
-        config["quantization_config"] = quantization | {key: plain}
+        config["quantization_config"] = quantization | _left_out(quantization, plain)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | changes))
     save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def _left_out(quantization, names):
+    if (method := quantization["quant_method"]) == "auto-round":
+        return {"extra_config": {name: {"bits": 16} for name in names}}
+    if method == "gptq":
+        return {"dynamic": {r"-:.*(self_attn|shared_experts)": {}}}
+    return {"modules_to_not_convert" if method in ("fp8", "awq") else "ignore": names}
 
 
 def _matrix(n, k, factor):
@@ -200,7 +217,7 @@ def _gpt_oss(config, hidden, width):
 
 
 _NORMS = ("input", "post_attention")
-_BLOCKS = {"qwen3": _qwen3, "deepseek": _deepseek, "gpt_oss": _gpt_oss}
+_BLOCKS = {"qwen3": _qwen3, "qwen3_mx": _qwen3, "deepseek": _deepseek, "gpt_oss": _gpt_oss}
 
 
 def _gpt_oss_experts(matrices, scheme):
@@ -211,7 +228,7 @@ def _gpt_oss_experts(matrices, scheme):
         return {name: t.mT for name, t in joined(*(m.values.bfloat16() for m in matrices)).items()}
     codes, scales = zip(*(matrix.in_groups(32) for matrix in matrices), strict=True)
     blocks = joined(*(_e2m1(each).unflatten(2, (-1, 16)) for each in codes))
-    powers = joined(*((each.log2() + 127).to(torch.uint8) for each in scales))
+    powers = joined(*map(_e8m0, scales))
     named = {"blocks": blocks, "scales": powers}
     return {f"{name}_{kind}": t for kind, both in named.items() for name, t in both.items()}
 
@@ -220,20 +237,33 @@ def _nibbles(codes):
     return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
 
 
+def _words(codes, bits=4, order=None):
+    """Along the last axis, with the first of `order` lowest."""
+    order = order or range(32 // bits)
+    fields = codes.long().unflatten(-1, (-1, len(order)))[..., list(order)]
+    return (fields << bits * torch.arange(len(order))).sum(-1).to(torch.int32)
+
+
+def _e8m0(powers):
+    return (powers.log2() + 127).to(torch.uint8)
+
+
 def _e2m1(values):
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     return _nibbles(torch.bucketize(values.abs(), sizes) + 8 * (values < 0))
 
 
-def _fp8(scale_name, rows, columns, static=False):
+def _fp8(scale_name, rows, columns, static=False, scale_type=torch.float32):
     """With a scale for each `rows` by `columns`; None is all of them."""
 
     def encode(matrix, projection):
         _, n, k = matrix.integers.shape
         down, across = rows or n, columns or k
-        scale = torch.randint(-11, -7, (EXPERTS, n // down, k // across)).exp2() * matrix.factor
+        scale = torch.randint(-11, -7, (EXPERTS, n // down, k // across)).exp2()
+        scale = scale * matrix.factor if scale_type.itemsize > 1 else scale
         spread = scale.repeat_interleave(down, 1).repeat_interleave(across, 2)
         named = {"weight": (matrix.values / spread).to(E4M3)}
+        scale = _e8m0(scale).view(scale_type) if scale_type.itemsize == 1 else scale
         named[scale_name] = scale if rows else scale.flatten()
         reach = 64 if projection == "down_proj" else 8
         return named | ({"input_scale": torch.full((EXPERTS,), reach / 448)} if static else {})
@@ -241,19 +271,71 @@ def _fp8(scale_name, rows, columns, static=False):
     return encode
 
 
-def _int4(group):
+def _integers(matrix, group, bits, symmetric):
+    """Unsigned codes, and each group's scale and zero point."""
+    codes, scale = matrix.in_groups(group)
+    spread = codes.shape[2] // scale.shape[2]
+    if bits == 8:
+        more = torch.randint(5, scale.shape).exp2()
+        codes, scale = codes * more.repeat_interleave(spread, 2), scale / more
+    middle = 1 << bits - 1
+    zeros = torch.full(scale.shape, middle) if symmetric else torch.randint(6, 10, scale.shape)
+    return codes + zeros.repeat_interleave(spread, 2), scale * matrix.factor, zeros
+
+
+def _compressed_integers(group, bits=4, symmetric=True, inputs=None):
     def encode(matrix, projection):
-        codes, scale = matrix.in_groups(group)
+        codes, scale, zeros = _integers(matrix, group, bits, symmetric)
+        named = {"weight_scale": scale.bfloat16()}
+        if unpacked:
+            return named | {"weight": (codes - 128).to(torch.int8)}
+        named["weight_packed"] = _words(codes, bits)
+        named["weight_shape"] = torch.tensor(codes.shape[1:]).expand(EXPERTS, 2)
+        return named | ({} if symmetric else {"weight_zero_point": _words(zeros.mT).mT})
+
+    weights = INT4 | {"num_bits": bits, "symmetric": symmetric, "group_size": group}
+    weights |= {"strategy": "channel", "group_size": None} if group == -1 else {}
+    unpacked = bits == 8 and inputs
+    return encode, compressed("int-quantized" if unpacked else "pack-quantized", weights, inputs)
+
+
+def _gptq(group, bits=4, symmetric=True, **settings):
+    def encode(matrix, projection):
+        codes, scale, zeros = _integers(matrix, group, bits, symmetric)
+        k = codes.shape[2]
         return {
-            "weight_packed": _nibbles(codes.long() + 8).view(torch.int32),
-            "weight_scale": (scale * matrix.factor).bfloat16(),
-            "weight_shape": torch.tensor(codes.shape[1:]).expand(EXPERTS, 2),
+            "qweight": _words(codes, bits).mT,
+            "scales": scale.half().mT,
+            "qzeros": _words(zeros.mT - 1, bits),
+            "g_idx": (torch.arange(k) // (group % (k + 1))).int().expand(EXPERTS, k),
         }
+
+    common = {"bits": bits, "group_size": group, "sym": symmetric, "desc_act": False}
+    return encode, {"quant_method": "gptq"} | common | settings
+
+
+def _awq(group, **settings):
+    def encode(matrix, projection):
+        codes, scale, zeros = _integers(matrix, group, 4, symmetric=False)
+        named = {"qweight": codes.mT, "qzeros": zeros.mT}
+        packed = {name: _words(t, order=(0, 2, 4, 6, 1, 3, 5, 7)) for name, t in named.items()}
+        return packed | {"scales": scale.half().mT}
+
+    common = {"bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
+    return encode, {"quant_method": "awq"} | common | settings
+
+
+def _mxfp4(codes_name):
+    """Its scales are powers of two, so it holds only models that have no other factors."""
+
+    def encode(matrix, projection):
+        codes, scale = matrix.in_groups(32)
+        return {codes_name: _e2m1(codes), "weight_scale": _e8m0(scale * matrix.factor)}
 
     return encode
 
 
-def _nvfp4(compressed, up_apart=False):
+def _nvfp4(compressed, up_apart=False, inputs=True):
     def encode(matrix, projection):
         codes, scale = matrix.in_groups(16)
         shift = 2.0 ** (10 if up_apart and projection == "up_proj" else 12)
@@ -261,8 +343,8 @@ def _nvfp4(compressed, up_apart=False):
         if compressed:
             named = {"weight_packed": _e2m1(codes), "weight_global_scale": 1 / overall[:, None]}
             return named | {"weight_scale": scale, "input_global_scale": torch.ones(EXPERTS, 1)}
-        named = {"weight": _e2m1(codes), "weight_scale_2": overall}
-        return named | {"weight_scale": scale, "input_scale": torch.ones(EXPERTS)}
+        named = {"weight": _e2m1(codes), "weight_scale_2": overall, "weight_scale": scale}
+        return named | ({"input_scale": torch.ones(EXPERTS)} if inputs else {})
 
     return encode
 
@@ -285,6 +367,14 @@ def _compressed_fp8(weights, inputs):
 INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 128}
 _FP4 = INT4 | {"type": "float", "strategy": "tensor_group", "group_size": 16}
 _NVFP4 = compressed("nvfp4-pack-quantized", _FP4, _FP4 | {"dynamic": "local"})
+_MX = {"type": "float", "symmetric": True, "strategy": "group", "group_size": 32}
+_MX |= {"scale_dtype": "torch.uint8"}
+_MXFP4, _MXFP8 = (_MX | {"num_bits": bits} for bits in (4, 8))
+_BY_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
+_AUTO_ROUND = {"quant_method": "auto-round", "data_type": "int"}
+_AS_GPTQ = _AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}
+_AS_MX = _AUTO_ROUND | {"packing_format": "auto_round:llm_compressor", "data_type": "mx_fp"}
+_AS_MX |= {"group_size": 32, "sym": True}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 # For each: what it stores of a projection, and its `quantization_config`.
@@ -308,9 +398,55 @@ SCHEMES = {
         _fp8("weight_scale", None, None, True),
         _compressed_fp8({"strategy": "tensor"}, {"strategy": "tensor"}),
     ),
-    "compressed_int4": (_int4(128), compressed("pack-quantized", INT4)),
-    "compressed_int4_32": (_int4(32), compressed("pack-quantized", INT4 | {"group_size": 32})),
-    "compressed_int4_64": (_int4(64), compressed("pack-quantized", INT4 | {"group_size": 64})),
+    "fp8_block_64": (_fp8("weight_scale_inv", 64, 64), _FP8 | {"weight_block_size": [64, 64]}),
+    "fp8_ue8m0": (
+        _fp8("weight_scale_inv", 128, 128, scale_type=torch.float8_e8m0fnu),
+        _FP8 | {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"},
+    ),
+    "compressed_fp8_32x256": (
+        _fp8("weight_scale", 32, 256),
+        _compressed_fp8(
+            {"strategy": "block", "block_structure": [32, 256]},
+            {"strategy": "group", "group_size": 256, "dynamic": True},
+        ),
+    ),
+    "compressed_mxfp8": (
+        _fp8("weight_scale", 1, 32, scale_type=torch.uint8),
+        compressed("mxfp8-quantized", _MXFP8, _MXFP8 | {"dynamic": True}),
+    ),
+    "modelopt_mxfp8": (
+        _fp8("weight_scale", 1, 32, scale_type=torch.uint8),
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+    ),
+    "auto_round_mxfp8": (
+        _fp8("weight_scale", 1, 32, scale_type=torch.uint8),
+        _AS_MX | {"bits": 8, "act_bits": 8, "act_group_size": 32, "act_data_type": "mx_fp"},
+    ),
+    "compressed_int4": _compressed_integers(128),
+    "compressed_int4_32": _compressed_integers(32),
+    "compressed_int4_64": _compressed_integers(64),
+    "compressed_int4_channel": _compressed_integers(-1),
+    "compressed_int4_zp": _compressed_integers(32, symmetric=False),
+    "compressed_int4_zp_channel": _compressed_integers(-1, symmetric=False),
+    "compressed_int8": _compressed_integers(128, 8),
+    "compressed_w8a8": _compressed_integers(-1, 8, inputs=_BY_TOKEN | {"type": "int"}),
+    "awq": _awq(128),
+    "gptq": _gptq(128),
+    "gptq_channel": _gptq(-1),
+    "gptq_int8": _gptq(32, 8),
+    "auto_round": _gptq(128, **_AS_GPTQ),
+    "auto_round_zp": _gptq(64, symmetric=False, **_AS_GPTQ),
+    "auto_round_awq": _awq(64, **_AUTO_ROUND, sym=False, packing_format="auto_round:auto_awq"),
+    "compressed_mxfp4": (_mxfp4("weight_packed"), compressed("mxfp4-pack-quantized", _MXFP4)),
+    "compressed_mxfp4_w4a8": (
+        _mxfp4("weight_packed"),
+        compressed("mxfp4-pack-quantized", _MXFP4, _BY_TOKEN | {"type": "float"}),
+    ),
+    "auto_round_mxfp4": (_mxfp4("weight_packed"), _AS_MX | {"bits": 4}),
+    "fp8_stored_as_mxfp4": (
+        _mxfp4("weight"),
+        _FP8 | {"weight_block_size": [128, 128], "store_dtype": "mxfp4"},
+    ),
     "compressed_nvfp4": (_nvfp4(True), _NVFP4),
     "compressed_nvfp4_up_apart": (_nvfp4(True, up_apart=True), _NVFP4),
     "modelopt_fp8": (
@@ -320,6 +456,10 @@ SCHEMES = {
     "modelopt_nvfp4": (
         _nvfp4(False),
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+    ),
+    "modelopt_w4a16_nvfp4": (
+        _nvfp4(False, inputs=False),
+        {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16},
     ),
     "mxfp4": (None, {"quant_method": "mxfp4"}),
 }

@@ -1,5 +1,6 @@
 """vLLM's real models, loaders and layers, with no engine around them."""
 
+import re
 import tempfile
 from dataclasses import replace
 from functools import cache
@@ -9,9 +10,10 @@ import torch
 import vllm_environment
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+from vllm.model_executor.layers.quantization import moe_wna16
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -28,10 +30,11 @@ vllm_environment.register_models()
 class Loaded(NamedTuple):
     config: object
     model: torch.nn.Module
+    index: int = 0  # of the layer in question
 
     @property
     def block(self):
-        return self.model.model.layers[0].mlp
+        return self.model.model.layers[self.index].mlp
 
     @property
     def layer(self):
@@ -82,6 +85,7 @@ def as_rank(monkeypatch, **fields):
     place = parallel.tp_size, parallel.tp_rank
     monkeypatch.setattr(FusedMoEParallelConfig, "make", lambda **_: parallel)
     monkeypatch.setattr(FusedMoEParallelConfig, "flatten_tp_across_dp_and_pcp", lambda **_: place)
+    monkeypatch.setattr(moe_wna16, "get_tensor_model_parallel_rank", lambda: parallel.tp_rank)
 
 
 def states(model, tokens):
@@ -92,10 +96,10 @@ def states(model, tokens):
 
 @torch.inference_mode()
 def expected(model, loaded, x):
-    """The first layer's MoE block in fp32, from the weights that the checkpoint was made of."""
-    prefix, kind = "model.layers.0.mlp.", model.config["model_type"]
+    """The MoE block in fp32, from the weights that the checkpoint was made of."""
+    prefix, kind = f"model.layers.{loaded.index}.mlp.", model.config["model_type"]
     other = {name.removeprefix(prefix): t.to(DEVICE) for name, t in model.others.items()}
-    gate, up, down = (matrix.values.bfloat16().to(DEVICE) for matrix in model.experts[0])
+    gate, up, down = (matrix.values.bfloat16().to(DEVICE) for matrix in model.experts[loaded.index])
     experts, routing = moe.Experts(torch.cat((gate, up), 1), down), moe.Routing.renormalize(TOP_K)
     if kind == "gpt_oss":
         experts = moe.Experts(
@@ -124,7 +128,8 @@ def error(got, wanted):
 
 def tolerance(scheme):
     """Rounding both GEMMs' inputs to FP8 moves a row by about 4.5%. The CPU's stand-in does not."""
-    return 0.08 if "fp8" in scheme and DEVICE == "cuda" else 0.01
+    rounds = re.search("fp8|compressed_w4a8", scheme) and not re.search("mxfp|_64", scheme)
+    return 0.08 if rounds and DEVICE == "cuda" else 0.01
 
 
 _PROJECTIONS = ("gate", "up", "down")
@@ -134,3 +139,4 @@ _PROJECTIONS = ("gate", "up", "down")
 def _join_a_world_of_one():
     init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
     initialize_model_parallel()
+    get_tp_group().device = torch.device(DEVICE)

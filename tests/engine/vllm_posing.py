@@ -72,6 +72,7 @@ def install():
     torch.ops._C.silu_and_mul = _silu_and_mul
     torch.ops._moe_C.topk_softmax = partial(_topk, lambda logits: logits.softmax(1))
     torch.ops._moe_C.topk_sigmoid = partial(_topk, torch.sigmoid)
+    torch.ops._moe_C.topk_softplus_sqrt = _topk_softplus_sqrt
     torch.library.impl("aten::mm.dtype", "cpu", lambda a, b, dtype: a.to(dtype) @ b.to(dtype))
 
 
@@ -87,3 +88,10 @@ def _topk(score, weights, ids, scratch, logits, renormalize, bias, *scale_and_pa
     chosen = scores.gather(1, order)
     weights.copy_((chosen / chosen.sum(1, keepdim=True) if renormalize else chosen) * prod(scale))
     ids.copy_(order if padding is None else order.masked_fill(padding[:, None], -1))
+
+
+def _topk_softplus_sqrt(weights, ids, scratch, logits, renormalize, scale, bias, tokens, table, *_):
+    scores = torch.nn.functional.softplus(logits.float()).sqrt()
+    ids.copy_((scores + bias).topk(ids.shape[1])[1] if table is None else table[tokens])
+    chosen = scores.gather(1, ids.long())
+    weights.copy_((chosen / chosen.sum(1, keepdim=True) if renormalize else chosen) * scale)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_roundup_lay
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from cubin_loader import CubinLoaderError, Gpu, gpu_of, moe
-from cubin_loader.integrations.vllm import method, rules, weights
-from cubin_loader.integrations.vllm.schemes import SCHEMES
+from cubin_loader.integrations.vllm import method, rules
+from cubin_loader.integrations.vllm.schemes import scheme_of
 from cubin_loader.integrations.vllm.setting import VARIABLE, Setting
+from cubin_loader.integrations.vllm.weights import Binding
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import plan_for
+from cubin_loader.moe.records import rebuild
 from kernel_manifest.errors import printable, runs
 
 log = init_logger("vllm.cubin_loader")  # vLLM shows only the loggers under its own
@@ -29,26 +32,40 @@ _REFUSALS = (ValueError, TypeError, CubinLoaderError)
 def decide(layer: Any, stock: Any, setting: Setting) -> Any:
     """Our method if we can serve the layer, and else `stock`, the one that vLLM chose."""
     try:
-        for objection in _objections(layer, stock):
+        for objection in _objections(layer):
             raise ValueError(objection)
-        scheme, gpu = SCHEMES[type(stock)], gpu_of()
+        scheme, gpu = scheme_of(stock), gpu_of()
         if gpu.capability != _HOPPER:
             raise ValueError("the GPU is not a Hopper")
-        stand_in = weights.rehearse(layer, stock, scheme)
-        _plan(layer, stand_in, None, gpu)
+        binding = Binding(layer, stock, scheme)
+        _plan(layer, binding.stand_in, None, gpu)
     except _REFUSALS as refusal:
         _leave(layer, str(refusal), setting)
         return stock
-    routing = None if setting.modular else _fused_routing(layer, stand_in, gpu)
-    form = "vLLM's routing" if routing is None else "fused routing"
-    layer.cubin_loader_verdict = f"ours ({scheme.name}, {form})"
-    return method.taken_over(stock, weights.Binding(layer, scheme, stand_in, routing))
+    return method.taken_over(stock, binding)
+
+
+def fuse_routing(runner: Any, setting: Setting) -> None:
+    """Takes over the router of a layer that is ours, where we can. vLLM's can do any routing."""
+    layer, config = runner.routed_experts, runner.moe_config
+    ours = layer.quant_method
+    moves_tokens = config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel
+    changes_ids = config.moe_parallel_config.enable_eplb or config.require_decomposed_backend
+    if not isinstance(ours, method.Method) or setting.modular or moves_tokens or changes_ids:
+        return
+    with suppress(*_REFUSALS):
+        if routing := rules.routing_of(runner.router, layer.apply_router_weight_on_input):
+            _plan(layer, ours.binding.stand_in, routing, gpu_of())
+            ours.routing = routing
 
 
 def report(layers: Sequence[Any], setting: Setting) -> None:
     by_verdict = defaultdict(list)
     for layer in layers:
-        if not hasattr(layer, "cubin_loader_verdict"):
+        if isinstance(ours := layer.quant_method, method.Method):
+            form = "vLLM's routing" if ours.routing is None else "fused routing"
+            layer.cubin_loader_verdict = f"ours ({ours.binding.scheme}, {form})"
+        elif not hasattr(layer, "cubin_loader_verdict"):
             _leave(layer, f"{type(layer).__name__} chooses its own kernels", setting)
         by_verdict[layer.cubin_loader_verdict].append(layer.layer_name)
     parts = [f"{_listed(names)}: {verdict}" for verdict, names in by_verdict.items()]
@@ -56,14 +73,11 @@ def report(layers: Sequence[Any], setting: Setting) -> None:
     log.info("cubin-loader: %s", printable(line))
 
 
-def _objections(layer: Any, stock: Any) -> Iterator[str]:
+def _objections(layer: Any) -> Iterator[str]:
     """Those that the layer's own checks cannot know of."""
     config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     if config.moe_backend != "auto":
         yield f"--moe-backend asks for {config.moe_backend}"
-    if type(stock) not in SCHEMES:
-        yield f"we do not read the weights of {type(stock).__name__}"
-    yield from SCHEMES[type(stock)].objections(stock)
     for name in ("forward_modular", "forward_monolithic"):
         if getattr(type(layer), name) is not getattr(RoutedExperts, name):
             yield f"{type(layer).__name__} runs its experts in its own way"
@@ -82,21 +96,6 @@ def _objections(layer: Any, stock: Any) -> Iterator[str]:
         yield f"{parallel.all2all_backend} pads the hidden size"
 
 
-def _fused_routing(layer: Any, stand_in: moe.Experts, gpu: Gpu) -> moe.Routing | None:
-    """None leaves the routing to vLLM, which can do any."""
-    config = layer.moe_config
-    moves_tokens = config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel
-    changes_ids = config.moe_parallel_config.enable_eplb or config.require_decomposed_backend
-    if moves_tokens or changes_ids or config.has_hash_routing:
-        return None
-    try:
-        if routing := rules.routing_of(layer):
-            _plan(layer, stand_in, routing, gpu)
-    except _REFUSALS:
-        return None
-    return routing
-
-
 def _plan(layer: Any, stand_in: moe.Experts, routing: moe.Routing | None, gpu: Gpu) -> None:
     """Raises unless the pack has kernels for such a call, on this GPU and its driver."""
     sizes, slots = stand_in.sizes, (1, layer.top_k)
@@ -104,7 +103,9 @@ def _plan(layer: Any, stand_in: moe.Experts, routing: moe.Routing | None, gpu: G
     if routing is None:
         call = Call(x, stand_in, None, None, x.new_empty(slots).int(), x.new_empty(slots))
     else:
-        call = Call(x, stand_in, x.new_empty(1, sizes.total), routing)
+        rule = rebuild(routing.flat.text, (t.detach().to("meta") for t in routing.flat.tensors))
+        call = Call(x, stand_in, x.new_empty(1, sizes.total), rule)
+        call.token_ids = None if routing.table is None else x.new_empty(1).int()
     call.check_inputs()
     plan_for(call, gpu)
 

@@ -23,13 +23,15 @@ from cubin_loader.moe.arguments import MAX_SLOTS, ceil_div
 class _Experts(FusedMoEExperts):
     expects_unquantized_inputs = True  # the first kernel quantizes them
 
-    def __init__(self, moe_config: Any, quant_config: Any, binding: Binding) -> None:
+    def __init__(
+        self, moe_config: Any, quant_config: Any, binding: Binding, routing: moe.Routing | None
+    ) -> None:
         super().__init__(moe_config, quant_config)
-        self.binding, self.top_k = binding, moe_config.experts_per_token
+        self.binding, self.routing, self.top_k = binding, routing, moe_config.experts_per_token
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def preload(self, max_tokens: int) -> None:
-        layer = moe.Layer(self.binding.experts(), self.binding.routing())
+        layer = moe.Layer(self.binding.experts(), self.routing)
         most = min(max_tokens, MAX_SLOTS // self.top_k)
         layer.preload(most, top_k=self.top_k, batch_invariant=self.batch_invariant)
 
@@ -103,13 +105,10 @@ class MonolithicExperts(_Experts, FusedMoEExpertsMonolithic):
         hidden_states: Tensor,
         router_logits: Tensor,
         routing_replay_out: Tensor | None = None,
+        input_ids: Tensor | None = None,
         **_: object,
     ) -> Tensor:
-        experts, routing, tokens = (
-            self.binding.experts(),
-            self.binding.routing(),
-            len(hidden_states),
-        )
+        experts, routing, tokens = self.binding.experts(), self.routing, len(hidden_states)
         assert routing
         size = moe.workspace_bytes(tokens, self.top_k, experts)
         [workspace] = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
@@ -118,6 +117,7 @@ class MonolithicExperts(_Experts, FusedMoEExpertsMonolithic):
             router_logits,
             experts,
             routing,
+            token_ids=input_ids,
             ids_out=routing_replay_out,
             workspace=workspace,
             padding=_padding(tokens),

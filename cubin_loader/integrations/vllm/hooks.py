@@ -1,7 +1,7 @@
 """The places where vLLM is made to call us.
 
 vLLM has no registry of MoE back ends. Its way of replacing a layer goes by the class's name, which
-misses the models that have a subclass, such as gpt-oss. So two methods are wrapped.
+misses the models that have a subclass, such as gpt-oss. So its methods are wrapped.
 """
 
 import inspect
@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from cubin_loader.integrations.vllm import choice, experts
@@ -23,6 +24,7 @@ def install(version: str) -> None:
         return
     wrappers: dict[tuple[type, str], Callable[..., Any]] = {
         (RoutedExperts, "_get_quant_method"): _get_quant_method,
+        (MoERunner, "__init__"): _make_runner,
         (BaseModelLoader, "create_model"): _create_model,
     }
     originals = {place: getattr(*place) for place in wrappers}
@@ -39,6 +41,11 @@ def install(version: str) -> None:
 def _get_quant_method(layer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     stock, setting = original(layer, *args, **kwargs), read_setting()
     return choice.decide(layer, stock, setting) if setting.on else stock
+
+
+def _make_runner(runner: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    original(runner, *args, **kwargs)
+    choice.fuse_routing(runner, read_setting())
 
 
 def _create_model(loader: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,8 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
 from cubin_loader.integrations.vllm.experts import ModularExperts, MonolithicExperts
-from cubin_loader.integrations.vllm.weights import Binding, intermediate_size
+from cubin_loader.integrations.vllm.weights import Binding
+from cubin_loader.moe import Routing
 
 _WORKERS = "vllm.v1.worker.gpu_worker"
 _NO_LIMIT_MIB = 1 << 20
@@ -22,18 +23,24 @@ class Method:
 
     moe: Any
     moe_kernel: Any
-    experts_cls: Any
     binding: Binding
+    routing: Routing | None = None  # None leaves it to vLLM
 
     supports_eplb = True
     skip_forward_padding = has_unpadded_output = False
 
+    @property
+    def experts_cls(self) -> Any:
+        return ModularExperts if self.routing is None else MonolithicExperts
+
     def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
-        return hidden_size, intermediate_size(self.moe, self.binding.scheme)
+        self.moe.tp_shard_with_padding = self.binding.shard.by_width
+        return hidden_size, self.binding.shard.width
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
         super().create_weights(*args, **kwargs)  # type: ignore[misc]
         self.binding.make_room()
+        self.binding.instruct_loaders()
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """Tells the dispatch to leave the hidden states alone. It holds none of the scales."""
@@ -52,7 +59,7 @@ class Method:
             allow_new_interface=True,
             use_monolithic=self.experts_cls.is_monolithic(),
         )
-        experts = self.experts_cls(self.moe, plain, self.binding)
+        experts = self.experts_cls(self.moe, plain, self.binding, self.routing)
         experts.preload(self.moe.max_num_tokens * dispatch.num_dispatchers() * self.moe.pcp_size)
         self.moe_kernel = FusedMoEKernel(dispatch, experts)
 
@@ -81,6 +88,8 @@ class Method:
             x,
             router_logits=router_logits,
             routing_sink=layer.routing_sink,
+            input_ids=input_ids,
+            hash_indices_table=layer.hash_indices_table,
             **_common_arguments(layer),
         )
 
@@ -91,7 +100,6 @@ def taken_over(stock: Any, binding: Binding) -> Method:
     vars(ours).update(
         vars(stock),
         binding=binding,
-        experts_cls=ModularExperts if binding.rule is None else MonolithicExperts,
         supports_pre_processed_weights=False,
         use_global_sf=False,  # or the loader keeps other ranks' activation scales
     )

@@ -4,9 +4,14 @@ import math
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
+from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from cubin_loader import moe
 from cubin_loader.moe.formats.packing import Layout
+from cubin_loader.moe.routing.rule import Score
 
 _PLAIN = {
     "gelu": moe.Activation.geglu(),
@@ -18,6 +23,11 @@ _PLAIN = {
 }
 _GPT_OSS = {"alpha": 1.702, "beta": 1.0, "limit": 7.0}
 _SWIGLU = {"alpha": 1.0, "beta": 0.0, "limit": math.inf}
+_SCORES: dict[str, Score] = {
+    "softmax": "softmax",
+    "sigmoid": "sigmoid",
+    "sqrtsoftplus": "sqrt_softplus",
+}
 
 
 def activation_of(config: Any) -> tuple[moe.Activation, Layout]:
@@ -36,28 +46,37 @@ def activation_of(config: Any) -> tuple[moe.Activation, Layout]:
     raise ValueError(f"its activation is {name}" + (f" with {given}" if given else ""))
 
 
-def routing_of(layer: Any) -> moe.Routing | None:
-    """With a stand-in for its bias. None if ours might choose or weigh otherwise than vLLM's."""
-    kind, top_k, scale = layer.moe_config.routing_method, layer.top_k, layer.routed_scaling_factor
-    groups = layer.num_expert_group if layer.use_grouped_topk else 1
-    if kind == RoutingMethodType.Llama4 and layer.apply_router_weight_on_input and top_k == 1:
+def routing_of(router: Any, weights_on_input: bool) -> moe.Routing | None:
+    """Of the router's own tensors. None if ours might choose or weigh otherwise than it does."""
+    kind, top_k = type(router), router.top_k
+    if kind is CustomRoutingRouter:
+        routing = _custom_routing(router)
+        return routing if routing and routing.scale_input == weights_on_input else None
+    known = (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
+    if kind not in known or weights_on_input or router.bias_vl is not None:
+        return None
+    options: dict[str, Any] = {"normalize": bool(router.renormalize)}
+    if kind is not FusedTopKRouter:
+        options |= {"scale": router.routed_scaling_factor, "bias": router.e_score_correction_bias}
+    if kind is FusedTopKBiasRouter:
+        if (table := router._hash_indices_table) is not None:
+            if router.scoring_func != "sqrtsoftplus":  # the others' kernels ignore a table
+                return None
+            options |= {"table": table, "bias": None}
+    elif kind is GroupedTopKRouter:
+        # vLLM ignores groups that do not split the experts, and the rule's checks refuse those.
+        options |= {"groups": router.num_expert_group, "top_groups": router.topk_group}
+        options["group_score"] = "maximum" if options["bias"] is None else "top_two"
+    return moe.Routing(top_k, _SCORES[router.scoring_func], **options)
+
+
+def _custom_routing(router: Any) -> moe.Routing | None:
+    kind, top_k, function = router.routing_method_type, router.top_k, router.custom_routing_function
+    if kind == RoutingMethodType.Llama4 and top_k == 1:
         return moe.Routing.llama4()
-    if layer.custom_routing_function or layer.apply_router_weight_on_input:
-        return None
-    if (bias := layer.e_score_correction_bias) is not None:
-        if kind not in (RoutingMethodType.DeepSeekV3, RoutingMethodType.MiniMax2):
-            return None
-        kept, bias = layer.topk_group if groups > 1 else 1, bias.detach().to("meta")
-        return moe.Routing.deepseek_v3(
-            top_k, groups=groups, top_groups=kept, bias=bias, scale=scale
-        )
-    # With no bias, vLLM ranks a group by its best expert, and only some of its routers scale.
-    if groups > 1 or scale != 1:
-        return None
-    return {
-        RoutingMethodType.Default: moe.Routing.softmax(top_k),
-        RoutingMethodType.Renormalize: moe.Routing.renormalize(top_k),
-        RoutingMethodType.RenormalizeNaive: moe.Routing.renormalize(top_k),
-        RoutingMethodType.Sigmoid: moe.Routing.sigmoid(top_k, normalize=False),
-        RoutingMethodType.SigmoidRenorm: moe.Routing.sigmoid(top_k, normalize=True),
-    }.get(kind)
+    if kind in (RoutingMethodType.Sigmoid, RoutingMethodType.SigmoidRenorm):
+        return moe.Routing.sigmoid(top_k, normalize=bool(router.renormalize))
+    if getattr(function, "__qualname__", None) == "Gemma4Router.routing_function":
+        scale = function.__self__.per_expert_scale
+        return moe.Routing(top_k, "softmax", normalize=True, expert_scale=scale)
+    return None

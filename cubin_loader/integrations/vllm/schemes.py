@@ -1,118 +1,115 @@
 """How each of vLLM's quantization methods leaves its weights, once a checkpoint is loaded."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-from torch import Tensor
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.quantization import fp8, modelopt, mxfp4
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
-    compressed_tensors_moe_w4a4_nvfp4 as compressed_nvfp4,
+from vllm.model_executor.layers.quantization import (
+    auto_awq,
+    auto_gptq,
+    fp8,
+    modelopt,
+    moe_wna16,
+    mxfp4,
 )
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
-    compressed_tensors_moe_w8a8_fp8 as compressed_fp8,
-)
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
-    compressed_tensors_moe_wna16 as compressed_int,
-)
-from vllm.model_executor.layers.quantization.utils.quant_utils import amax_for_moe_activation_quant
+from vllm.model_executor.layers.quantization.inc.schemes import inc_mxfp4_moe, inc_mxfp8_moe
 
-from cubin_loader import moe
-from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.checkpoint.schemes import base
+from cubin_loader.moe.checkpoint.schemes.base import Scheme
 
-Side = dict[str, Tensor]  # one projection's parameters, by their names without `w13_` or `w2_`
+_SUBJECT = "it"  # of the reason that a layer is left to vLLM
 
 
-@dataclass(frozen=True)
-class Scheme:
-    name: str
-    read: Callable[[Side, bool], Tensor | moe.Quantized]  # and whether its rows are interleaved
-    objections: Callable[[Any], Iterator[str]] = lambda stock: iter(())
-    settle: Callable[[Any], None] = lambda layer: None  # what the loaded values need first
-    step: int = 1  # that a rank's intermediate size is rounded up to
+def scheme_of(stock: Any) -> Scheme:
+    """By the exact class, since a model's subclass may load or compute otherwise."""
+    if (found := _SCHEMES.get(type(stock))) is None:
+        raise ValueError(f"we do not read the weights of {type(stock).__name__}")
+    return found if isinstance(found, Scheme) else found(stock)
 
 
-def _fp8(side: Side, _: bool) -> moe.Quantized:
-    """A scale for each half stays so. vLLM would round the halves again, to one scale."""
-    scale = side.get("weight_scale_inv", side.get("weight_scale"))
-    assert scale is not None
-    return moe.Quantized.fp8(side["weight"], scale, input_scale=side.get("input_scale"))
+def _fp8(stock: Any) -> Scheme:
+    """vLLM makes the blocks finer where a rank's shard would cut them."""
+    static = "input_scale" if stock.quant_config.activation_scheme == "static" else None
+    scheme = base.fp8(_SUBJECT, stock.moe_block_shape or base.WHOLE, static)
+    return scheme._replace(scale=stock.weight_scale_name)
 
 
-def _fp8_objections(stock: Any) -> Iterator[str]:
-    block = getattr(stock, "weight_block_size", None)
-    if block and tuple(block) != (FP8_GROUP, FP8_GROUP):
-        yield f"its scales are for blocks of {block[0]} x {block[1]}, and not 128 x 128"
-    if block and (width := stock.moe.intermediate_size_per_partition) % FP8_GROUP:
-        yield f"a rank's {width} channels cut a block of scales; try --enable-expert-parallel"
+def _compressed_fp8(stock: Any) -> Scheme:
+    whole = base.CHANNELS if stock.weight_quant.strategy == "channel" else base.WHOLE
+    static = "input_scale" if stock.static_input_scales else None
+    return base.fp8(_SUBJECT, stock.weight_block_size or whole, static)
 
 
-def _share_input_scales(layer: Any) -> None:
-    """As vLLM does. Rebalancing does not move them, so all experts must have the same."""
-    for scale in (layer.w13_input_scale, layer.w2_input_scale):
-        if scale is not None:
-            balanced = layer.moe_config.moe_parallel_config.enable_eplb
-            scale.data.fill_(amax_for_moe_activation_quant(scale.data, balanced))
+def _integers(bits: int, group: int, zero_point: str | None, **names: Any) -> Scheme:
+    """AutoRound gives scales a sign, and also writes under the other writers' names."""
+    return base.integers(_SUBJECT, bits, group, zero_point)._replace(signed_scales=True, **names)
 
 
-def _int4(side: Side, _: bool) -> moe.Quantized:
-    return moe.Quantized.int4(side["weight_packed"], side["weight_scale"])
-
-
-def _int4_objections(stock: Any) -> Iterator[str]:
+def _compressed_integers(stock: Any) -> Scheme:
     stated = stock.weight_quant
-    if (stated.num_bits, stated.type) != (4, "int"):
-        yield f"its weights have {stated.num_bits} bits"
-    if not stated.symmetric:
-        yield "its weights have zero points"
     if stated.actorder == "group":
-        yield "its columns are reordered"
+        raise base.reordered("actorder is 'group'")
+    if stated.type != "int":
+        raise ValueError(f"its weights are floats of {stated.num_bits} bits")
+    zeros = None if stated.symmetric else "weight_zero_point"
+    return _integers(stated.num_bits, stock.group_size, zeros, data="weight_packed")
 
 
-def _nvfp4(codes: Tensor, scale: Tensor, overall: Tensor, interleaved: bool) -> moe.Quantized:
-    """Gate and up keep their own global scales, unless they were stored as one matrix."""
-    return moe.Quantized.nvfp4(codes, scale, overall[:, 0] if interleaved else overall)
+def _gptq(stock: Any) -> Scheme:
+    """This class takes only symmetric ones."""
+    stated = stock.quant_config
+    return _integers(stated.weight_bits, stated.group_size, None, **_GPTQ, transposed=True)
 
 
-def _compressed_nvfp4(side: Side, interleaved: bool) -> moe.Quantized:
-    overall = side["weight_global_scale"].reciprocal()
-    return _nvfp4(side["weight_packed"], side["weight_scale"], overall, interleaved)
+def _awq(stock: Any) -> Scheme:
+    group = stock.quant_config.group_size
+    return _integers(4, group, "qzeros", **_GPTQ, transposed=True, row_places=base.AWQ_PLACES)
 
 
-def _modelopt_nvfp4(side: Side, interleaved: bool) -> moe.Quantized:
-    return _nvfp4(side["weight"], side["weight_scale"], side["weight_scale_2"], interleaved)
+def _unpacked_gptq_or_awq(stock: Any) -> Scheme:
+    """Its loader makes bytes of either packing, and halves the groups until no shard cuts one."""
+    stated, group = stock.quant_config, stock.quant_config.group_size
+    sizes = stock.moe.hidden_dim, stock.moe.intermediate_size_per_partition
+    if group < 0:
+        raise ValueError("vLLM's MoeWNA16Method cannot load scales by channel")
+    while any(size % group for size in sizes):
+        group //= 2
+    return _integers(stated.weight_bits, group, "qzeros" if stated.has_zp else None, **_GPTQ)
 
 
-def _mxfp4(side: Side, _: bool) -> moe.Quantized:
-    return moe.Quantized.mxfp4(side["weight"], side["weight_scale"])
+def _compressed(file: str, name: str) -> type:
+    package = f"{fp8.__package__}.compressed_tensors.compressed_tensors_moe"
+    module = import_module(f"{package}.compressed_tensors_moe_{file}")
+    found: type = getattr(module, f"CompressedTensors{name}MoEMethod")
+    return found
 
 
-def _clear_mxfp4_padding(layer: Any) -> None:
-    """The last rank may get fewer channels than it has room for. A reload leaves the rest unset."""
-    config = layer.moe_config
-    real = config.intermediate_size - config.tp_rank * config.intermediate_size_per_partition
-    real = max(real, 0)
-    for name, tensor in layer.named_parameters(recurse=False):
-        if name.startswith("w13_"):
-            tensor.data[:, 2 * real :] = 0
-    layer.w2_weight.data[..., real // 2 :] = 0
-    layer.w2_weight_scale.data[..., real // _MX_GROUP :] = 0
+_GPTQ = {"data": "qweight", "scale": "scales"}
+_MXFP8 = Scheme("fp8_groups", block=base.MXFP8)
+_MXFP4 = Scheme("mxfp4", "weight_packed|weight", block=base.MXFP4)
+_NVFP4 = Scheme("nvfp4", block=base.NVFP4, global_scale="weight_scale_2")
 
-
-_MX_GROUP = 32
-_FP8 = Scheme("FP8", _fp8, _fp8_objections, _share_input_scales)
-
-# By the exact class, since a model's subclass may load or compute otherwise.
-SCHEMES: dict[type, Scheme] = {
-    UnquantizedFusedMoEMethod: Scheme("16-bit", lambda side, _: side["weight"]),
-    fp8.Fp8MoEMethod: _FP8,
-    modelopt.ModelOptFp8MoEMethod: _FP8,
-    compressed_fp8.CompressedTensorsW8A8Fp8MoEMethod: _FP8,
-    compressed_int.CompressedTensorsWNA16MoEMethod: Scheme("INT4", _int4, _int4_objections),
-    compressed_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod: Scheme("NVFP4", _compressed_nvfp4),
-    modelopt.ModelOptNvFp4FusedMoE: Scheme("NVFP4", _modelopt_nvfp4),
-    mxfp4.GptOssMxfp4MoEMethod: Scheme(
-        "MXFP4", _mxfp4, settle=_clear_mxfp4_padding, step=_MX_GROUP
+_SCHEMES: dict[type, Scheme | Callable[[Any], Scheme]] = {
+    UnquantizedFusedMoEMethod: Scheme(),
+    fp8.Fp8MoEMethod: _fp8,
+    mxfp4.Mxfp4MoEMethod: _MXFP4,
+    mxfp4.GptOssMxfp4MoEMethod: _MXFP4,
+    modelopt.ModelOptFp8MoEMethod: Scheme("fp8", input_scale="input_scale"),
+    modelopt.ModelOptMxFp8FusedMoE: _MXFP8,
+    modelopt.ModelOptNvFp4FusedMoE: _NVFP4,
+    auto_awq.AutoAWQMoEMethod: _awq,
+    auto_gptq.AutoGPTQMoEMethod: _gptq,
+    moe_wna16.MoeWNA16Method: _unpacked_gptq_or_awq,
+    inc_mxfp4_moe.INCMxfp4MoEMethod: _MXFP4,
+    inc_mxfp8_moe.INCMxfp8MoEMethod: _MXFP8,
+    _compressed("w8a8_fp8", "W8A8Fp8"): _compressed_fp8,
+    _compressed("w8a8_int8", "W8A8Int8"): Scheme("int8", block=base.CHANNELS),
+    _compressed("w8a8_mxfp8", "W8A8Mxfp8"): _MXFP8,
+    _compressed("wna16", "WNA16"): _compressed_integers,
+    _compressed("w4a4_mxfp4", "W4A4Mxfp4"): _MXFP4,
+    _compressed("w4a8_mxfp4", "W4A8Mxfp4"): _MXFP4,
+    _compressed("w4a4_nvfp4", "W4A4Nvfp4"): _NVFP4._replace(
+        data="weight_packed", global_scale="weight_global_scale", global_divides=True
     ),
 }

@@ -1,6 +1,6 @@
 """Keeps the weights as the vLLM layer's own parameters, and reads them from there at each call.
 
-vLLM rebalances, reloads and unmaps those parameters, so nothing here holds a tensor or an address.
+vLLM rebalances, reloads and unmaps those parameters, so nothing here holds a weight or an address.
 """
 
 import weakref
@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.quantization.utils.quant_utils import amax_for_moe_activation_quant
 from vllm.model_executor.utils import replace_parameter
 
 from cubin_loader import moe
 from cubin_loader.integrations.vllm import rules
-from cubin_loader.integrations.vllm.schemes import Scheme, Side
+from cubin_loader.integrations.vllm.shards import shard_of
+from cubin_loader.moe.checkpoint.schemes.base import Scheme
+from cubin_loader.moe.checkpoint.stacked import Stacked
+from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.molds import Named, molded
 from cubin_loader.moe.records import rebuild
 
@@ -29,72 +33,75 @@ _PARAMETERS = {
         "_bias": "bias",
     }.items()
 }
-
-
-def intermediate_size(config: Any, scheme: Scheme) -> int:
-    width: int = config.intermediate_size_per_partition
-    return width + -width % scheme.step
-
-
-def rehearse(layer: Any, stock: Any, scheme: Scheme) -> moe.Experts:
-    """What the layer's weights will become, on the meta device. It raises if they cannot."""
-    config, holder = layer.moe_config, nn.Module()
-    with torch.device("meta"):
-        stock.create_weights(
-            layer=holder,
-            num_experts=config.num_local_experts,
-            hidden_size=config.hidden_dim,
-            intermediate_size_per_partition=intermediate_size(config, scheme),
-            params_dtype=layer.params_dtype,
-            weight_loader=layer.weight_loader,
-            global_num_experts=config.num_experts,
-        )
-    places = layer.expert_map_manager.expert_map
-    return _read(holder, config, scheme, None if places is None else places.to("meta"))
+_DUMMY_SCALE = 2.0**-9  # the least that E4M3 holds
 
 
 class Binding:
-    """Where one layer's tensors are, and all else that makes them `Experts` and a `Routing`."""
+    """Where one layer's tensors are, and all else that makes them `Experts`.
 
-    def __init__(
-        self, layer: Any, scheme: Scheme, stand_in: moe.Experts, routing: moe.Routing | None
-    ) -> None:
+    Making one rehearses the hand-over on the meta device, and raises if that fails.
+    """
+
+    def __init__(self, layer: Any, stock: Any, scheme: Scheme) -> None:
         self._layer: Any = weakref.proxy(layer)
-        self.scheme, self.stand_in, self.rule = scheme, stand_in, routing
+        self.scheme, self.shard = scheme, shard_of(layer, scheme)
+        self._activation, self._layout = rules.activation_of(config := layer.moe_config)
         self._names: list[str] = []
+        holder: Any = nn.Module()
+        sizes = {"hidden_size": config.hidden_dim}
+        sizes["intermediate_size_per_partition"] = self.shard.width
+        vars(holder).update(sizes)
+        with torch.device("meta"):
+            stock.create_weights(
+                layer=holder,
+                num_experts=config.num_local_experts,
+                params_dtype=layer.params_dtype,
+                weight_loader=layer.weight_loader,
+                global_num_experts=config.num_experts,
+                **sizes,
+            )
+        places = layer.expert_map_manager.expert_map
+        self.stand_in = self._read(holder, None if places is None else places.to("meta"))
 
     def make_room(self) -> None:
-        """Puts 4-bit codes and their scales in the memory that they will be repacked into.
+        """Puts codes, scales and zero points in the memory that they will be repacked into.
 
         Otherwise each would leave a hole that the larger result cannot use, and the allocator of
         vLLM's sleep mode gives nothing back before the whole model is loaded.
         """
         for ours, prefix in _SIDES.items():
             if isinstance(prepared := getattr(self.stand_in, ours), moe.Prepared):
-                codes, scale = (getattr(self._layer, n) for n in _packed_names(self._layer, prefix))
-                room = torch.zeros(prepared.data.nbytes, dtype=torch.uint8, device=codes.device)
-                for start, parameter in ((0, codes), (codes.nbytes, scale)):
-                    part = room[start : start + parameter.nbytes].view(parameter.dtype)
-                    parameter.data = part.view(parameter.shape)
-                if prepared.format == "nvfp4":  # `--load-format dummy` would make some negative
-                    scale.dummy_weight_value = 1.0
+                parts = [getattr(self._layer, name) for name in self._joined(prefix)]
+                room = torch.zeros(prepared.data.nbytes, dtype=torch.uint8, device=parts[0].device)
+                for parameter in parts:
+                    if (size := parameter.nbytes) <= len(room):
+                        part, room = room[:size], room[size:]
+                        parameter.data = part.view(parameter.dtype).view(parameter.shape)
+
+    def instruct_loaders(self) -> None:
+        for name, parameter in self._layer.named_parameters(recurse=False):
+            if name.startswith("w") and "scale" in name and parameter.is_floating_point():
+                parameter.dummy_weight_value = _DUMMY_SCALE  # or some would be negative
+            # A reload hands over when it has counted enough elements. Gate and up both write these,
+            # which would make that early.
+            if (name, parameter.ndim) in (("w13_input_scale", 1), ("w13_weight_shape", 2)):
+                parameter.weight_loader_numel = parameter.numel() * (1 + self._activation.gated)
 
     def hand_over(self) -> None:
         """After each load. It always leaves the same names and shapes, which a reload needs."""
         layer = self._layer
-        self.scheme.settle(layer)
-        experts = _read(layer, layer.moe_config, self.scheme, layer.expert_map)
+        self._settle()
+        experts = self._read(layer, layer.expert_map)
+        for ours, prefix in _SIDES.items():
+            if isinstance(getattr(experts, ours), moe.Prepared):
+                for name in self._joined(prefix):
+                    delattr(layer, name)
         flat, kept = experts.flat, {}
         for ours, tensor in zip(flat.names, flat.tensors, strict=True):
             name = _PARAMETERS.get(ours, ours)
             kept[f"{name}_inv" if hasattr(layer, f"{name}_inv") else name] = tensor
         self._names = list(kept)
         kept.pop("expert_map", None)
-        # The small leftovers stay, since a reload may bring one after this has run.
-        for ours, prefix in _SIDES.items():
-            if isinstance(getattr(experts, ours), moe.Prepared):
-                for name in _packed_names(layer, prefix):
-                    delattr(layer, name)
         for name, tensor in kept.items():
             replace_parameter(layer, name, tensor)
 
@@ -102,36 +109,55 @@ class Binding:
         tensors = {name: getattr(self._layer, name) for name in self._names}
         return molded(_rebuilt, self.stand_in.flat.text, tensors)  # type: ignore[no-any-return]
 
-    def routing(self) -> moe.Routing | None:
-        if self.rule is None or self.rule.bias is None:
-            return self.rule
-        tensors = {"bias": self._layer.e_score_correction_bias}
-        return molded(_rebuilt, self.rule.flat.text, tensors)  # type: ignore[no-any-return]
+    def _settle(self) -> None:
+        first, second = (self._side(self._layer, prefix) for prefix in _SIDES.values())
+        width, real, _ = self.shard
+        if real < width:  # a reload leaves the padding unset
+            apart = self._activation.gated and not first.interleaved
+            first.clear_rows(real, width, 1 + apart)
+            second.clear_columns(real, width)
+        # As in vLLM, all experts get the same, since rebalancing does not move them.
+        balanced = self._layer.moe_config.moe_parallel_config.enable_eplb
+        for side in (first, second):
+            if name := side.name(self.scheme.input_scale):
+                scale = side.tensors[name]
+                scale.fill_(amax_for_moe_activation_quant(scale, balanced))
+
+    def _read(self, holder: nn.Module, places: Tensor | None) -> moe.Experts:
+        config, projections, biases = self._layer.moe_config, [], []
+        orders = self._layout if self._activation.gated else None, None
+        for prefix, order in zip(_SIDES.values(), orders, strict=True):
+            side = self._side(holder, prefix)
+            weights: Any = side.weights(config.in_dtype)
+            if isinstance(weights, moe.Quantized) and FORMATS[weights.format].packed:
+                weights = _repacked_in_place(moe.prepare(weights, order), weights.data)
+            projections.append(weights)
+            biases.append(side.tensors.get("bias") if config.has_bias else None)
+        return moe.Experts(
+            *projections,
+            dtype=config.in_dtype,
+            activation=self._activation,
+            layout=self._layout,
+            gate_up_bias=biases[0],
+            down_bias=biases[1],
+            expert_map=places,
+        )
+
+    def _side(self, holder: nn.Module, prefix: str) -> Stacked:
+        named = holder.named_parameters(recurse=False)
+        own = {name.removeprefix(prefix): p.data for name, p in named if name.startswith(prefix)}
+        interleaved = (prefix, self._layout) == (_SIDES["gate_up"], "interleaved")
+        return Stacked(self.scheme, own, f"{self._layer.layer_name}.{prefix}", interleaved)
+
+    def _joined(self, prefix: str) -> list[str]:
+        """The parameters that repacking does away with. Symmetric GPTQ has `qzeros` too."""
+        side, scheme = self._side(self._layer, prefix), self.scheme
+        names = map(side.name, (scheme.data, scheme.scale, scheme.zero_point or "qzeros"))
+        return [prefix + name for name in names if name]
 
 
 def _rebuilt(text: str, tensors: Named) -> Any:
     return rebuild(text, iter(tensors.values()))
-
-
-def _read(holder: nn.Module, config: Any, scheme: Scheme, places: Tensor | None) -> moe.Experts:
-    activation, layout = rules.activation_of(config)
-    projections, biases = [], []
-    for prefix, order in (("w13_", layout if activation.gated else None), ("w2_", None)):
-        side = _side(holder, prefix)
-        weights: Any = scheme.read(side, order == "interleaved")
-        if isinstance(weights, moe.Quantized) and weights.format != "fp8":
-            weights = _repacked_in_place(moe.prepare(weights, order), weights.data)
-        projections.append(weights)
-        biases.append(side.get("bias"))
-    return moe.Experts(
-        *projections,
-        dtype=config.in_dtype,
-        activation=activation,
-        layout=layout,
-        gate_up_bias=biases[0],
-        down_bias=biases[1],
-        expert_map=places,
-    )
 
 
 def _repacked_in_place(prepared: moe.Prepared, codes: Tensor) -> moe.Prepared:
@@ -141,14 +167,3 @@ def _repacked_in_place(prepared: moe.Prepared, codes: Tensor) -> moe.Prepared:
         return prepared
     room = prepared.data.new_empty(0).set_(storage).view(prepared.data.shape)
     return replace(prepared, data=room.copy_(prepared.data))
-
-
-def _side(holder: nn.Module, prefix: str) -> Side:
-    named = holder.named_parameters(recurse=False)
-    return {name.removeprefix(prefix): p.data for name, p in named if name.startswith(prefix)}
-
-
-def _packed_names(layer: Any, prefix: str) -> tuple[str, str]:
-    """Of the 4-bit codes and their scales, which repacking joins."""
-    codes = "weight_packed" if hasattr(layer, f"{prefix}weight_packed") else "weight"
-    return prefix + codes, f"{prefix}weight_scale"

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import ceil_div
-from cubin_loader.moe.checkpoint import scales
+from cubin_loader.moe.checkpoint import scales, words
 from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors
 from cubin_loader.moe.checkpoint.schemes.base import LEFT_OUT, WHOLE, Block, Scheme, reordered
 from cubin_loader.moe.checkpoint.shares import size_step
 from cubin_loader.moe.formats.base import E4M3
-from cubin_loader.moe.formats.four_bit import bytes_of
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.formats.groups import Groups
 from cubin_loader.moe.formats.table import FORMATS
@@ -188,8 +187,8 @@ class Reader:
             return read
         self._check_order(scheme, m)
         kind, name, scale = FORMATS[scheme.format], parts["scale"].name, read["scale"]
-        data = read["data"] = _codes(scheme, read["data"], m.rows)
-        zeros = _zero_points(scheme, read["zero_point"], m.rows) if scheme.zero_point else None
+        data = read["data"] = words.codes(scheme, read["data"], m.rows)
+        zeros = words.zero_points(scheme, read["zero_point"], m.rows) if scheme.zero_point else None
         if kind.code_type == E4M3:
             scale = (scale.view(_E8M0[1]) if scale.dtype in _E8M0 else scale).float()
         elif scale.itemsize == 1:
@@ -222,26 +221,6 @@ class Reader:
             groups = self._tensors.read(name, *(m.expert or ())[:1]).long()
             if not torch.equal(groups, torch.arange(m.k) // (scheme.block[1] or m.k)):
                 raise reordered(f"{name} is not in order")
-
-
-def _codes(scheme: Scheme, stored: Tensor, rows: range) -> Tensor:
-    """As `Quantized` has them. INT8 in words is stored plus 128."""
-    if scheme.row_places:
-        stored = bytes_of(_by_row(stored, rows, scheme.row_places))
-    codes = stored.contiguous().view(FORMATS[scheme.format or ""].code_type)
-    return codes ^ -128 if codes.dtype == torch.int8 and stored.dtype == torch.int32 else codes
-
-
-def _zero_points(scheme: Scheme, words: Tensor, rows: range) -> Tensor:
-    """GPTQModel takes the ones off a whole word, so a zero point of 0 borrows from the next."""
-    words = words + 0x11111111 * scheme.zeros_less_one
-    return _by_row(words, rows, scheme.row_places or range(_NIBBLES))
-
-
-def _by_row(words: Tensor, rows: range, places: Sequence[int]) -> Tensor:
-    """From the words that hold these rows, eight to each."""
-    nibbles = torch.stack([(words >> 4 * place & 15).to(torch.uint8) for place in places], 1)
-    return nibbles.flatten(0, 1).narrow(0, rows.start % _NIBBLES, len(rows))
 
 
 class _Part:
