@@ -1,7 +1,7 @@
 """Real engines on a GPU, with nothing stubbed. Those that the chosen tests need start together.
 
 Each is a process, and leaves its log in pytest's temporary folder. ENGINE_SECONDS is how long they
-may take. All 26 need over three minutes on 16 cores.
+may take. They all need over three minutes on 16 cores.
 """
 
 import json
@@ -37,6 +37,13 @@ CASES = [
     "qwen3-modelopt_nvfp4",
     "gpt_oss-mxfp4",
 ]
+# These start no stock engine of their own, whose Marlin the driver would have to compile. Each is
+# held to the distance from the twin of a stock engine that rounds its activations alike.
+AS_NEAR_AS = {
+    "qwen3-awq": "qwen3-compressed_nvfp4",
+    "qwen3-compressed_int8": "qwen3-compressed_nvfp4",
+    "qwen3-modelopt_mxfp8": "qwen3-compressed_nvfp4",
+}
 COMPILED = {"qwen3-compressed_nvfp4": "strict", "qwen3-fp8_block": "strict,modular"}
 SERVED = "qwen3-compressed_nvfp4"
 # How many others come first, of how many.
@@ -54,7 +61,7 @@ def twin(case):
 
 
 def needs(*names):
-    """Of the engines that a test reads, with {case} and {twin} in them."""
+    """Of the engines that a test reads, with {case}, {twin} and {peer} in them."""
 
     def mark(test):
         test.engines = names
@@ -67,7 +74,7 @@ def needed_by(items):
     for item in items:
         case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
         for name in getattr(item.function, "engines", ()):
-            yield name.format(case=case, twin=twin(case) if "{twin}" in name else None)
+            yield name.format(case=case, twin=case and twin(case), peer=AS_NEAR_AS.get(case))
 
 
 class Engine:
@@ -165,7 +172,7 @@ def engines(request, checkpoint, tmp_path_factory, port):
             # vLLM's first choice for MXFP4 needs the very Triton that it was released with.
             backend = {"moe_backend": "marlin"} if "mxfp4" in case else {}
             run(f"stock-{case}", folder_of(case), "0", eager | backend)
-        for case in CASES:
+        for case in (*CASES, *AS_NEAR_AS):
             run(f"ours-{case}", folder_of(case), "strict", eager)
         fixed, options = {"VLLM_BATCH_INVARIANT": "1"}, eager | {"attention_backend": "FLASH_ATTN"}
         run("invariant", folder_of(CASES[0]), "strict", options, "invariance", fixed, places=PLACES)
@@ -199,7 +206,7 @@ def noise(engines, case):
     return distance(*(engines[f"stock-{each}"]["scores"] for each in (case, twin(case))))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *AS_NEAR_AS])
 @needs("ours-{case}")
 def test_our_kernels_ran_and_vllms_did_not(engines, case):
     ours = engines[f"ours-{case}"]
@@ -221,6 +228,15 @@ def test_log_probabilities_agree_as_those_of_two_of_vllms_back_ends_do(engines, 
     # Two back ends that each round to FP8 in their own way lie 1.41 times as far apart as either
     # does from one that does not round.
     assert min(to) < 1.25 * between and to[0] < 1.75 * between
+
+
+@pytest.mark.parametrize("case", AS_NEAR_AS)
+@needs("ours-{case}", "stock-{peer}", "stock-{twin}")
+def test_log_probabilities_are_as_near_to_the_twins_as_another_schemes_are(engines, case):
+    ours, wanted = engines[f"ours-{case}"]["scores"], engines[f"stock-{twin(case)}"]["scores"]
+    found, between = distance(ours, wanted), noise(engines, AS_NEAR_AS[case])
+    print(f"{case}: ours to the twin {found:.4f}, stock {AS_NEAR_AS[case]} to it {between:.4f}")
+    assert found < 1.25 * between
 
 
 @pytest.mark.parametrize("case", COMPILED)

@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin", "kernels")]
 EXPERTS, HIDDEN, WIDTH, TOKENS = 8, 128, 64, 19
 UNGATED = {"ckpt_names": ("up_proj", "down_proj", None)}
 CLAMPED = {"swiglu_limit": 1.5, "swiglu_alpha": 1.7, "swiglu_beta": 1.0}
+SITU = {"activation_situ_beta": 1.5, "activation_situ_linear_beta": 2.5}
 BIAS = {"scoring_func": "sigmoid", "e_score_correction_bias": True, "routed_scaling_factor": 2.5}
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
 ROOTS = BIAS | {"scoring_func": "sqrtsoftplus"}
@@ -48,7 +49,7 @@ def made(**options):
         runner = FusedMoEFactory(**sizes | options, params_dtype=torch.bfloat16, prefix="experts")
     layer = runner.routed_experts
     for weight in (layer.w13_weight, layer.w2_weight):
-        weight.normal_(std=2 / weight.shape[2] ** 0.5)
+        weight.normal_(std=4 / weight.shape[2] ** 0.5)
     layer.quant_method.process_weights_after_loading(layer)
     return runner
 
@@ -89,6 +90,13 @@ def native(name, *arguments):
             CLAMPED,
             native("SiluAndMulWithClamp", {"swiglu_limit": 1.5, "alpha": 1.7, "beta": 1.0}),
         ),
+        ("swiglustep", {}, native("SwigluStepAndMul", {"limit": 7.0})),
+        ("situ", SITU, native("SituAndMul", {"beta": 1.5, "linear_beta": 2.5})),
+        (
+            "situ",
+            {"activation_situ_beta": 4},
+            native("SituAndMul", {"beta": 4, "linear_beta": None}),
+        ),
         ("relu2_no_mul", UNGATED, native("ReLUSquaredActivation")),
         ("silu_no_mul", UNGATED, functional.silu),
         ("gelu_no_mul", UNGATED, functional.gelu),
@@ -102,7 +110,13 @@ def test_activations(config, name, options, function):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("swiglustep", {}), ("silu", CLAMPED), ("swigluoai", CLAMPED), ("gelu", {"swiglu_limit": 3})],
+    [
+        ("swiglustep", CLAMPED),
+        ("situ", SITU | CLAMPED),
+        ("silu", CLAMPED),
+        ("swigluoai", CLAMPED),
+        ("gelu", {"swiglu_limit": 3}),
+    ],
 )
 def test_activations_that_stay_with_vllm(config, name, options):
     with pytest.raises(CubinLoaderError, match=f"its activation is {name}"):

@@ -22,6 +22,7 @@ _PLAIN = {
     "relu2_no_mul": moe.Activation.ungated("relu2"),
 }
 _GPT_OSS = {"alpha": 1.702, "beta": 1.0, "limit": 7.0}
+_STEP = {"limit": 7.0}
 _SWIGLU = {"alpha": 1.0, "beta": 0.0, "limit": math.inf}
 _SCORES: dict[str, Score] = {
     "softmax": "softmax",
@@ -40,6 +41,11 @@ def activation_of(config: Any) -> tuple[moe.Activation, Layout]:
         return _PLAIN[name], "gate_first"
     if name == "swigluoai" and given.items() <= _GPT_OSS.items():
         return moe.Activation.swiglu(**_GPT_OSS), "interleaved"
+    if name == "swiglustep" and given.items() <= _STEP.items():
+        return moe.Activation.capped_swiglu(**_STEP), "gate_first"
+    if name == "situ" and constants == _SWIGLU:
+        alpha, beta = config.activation_situ_beta, config.activation_situ_linear_beta
+        return moe.Activation.situ(alpha=alpha, beta=beta or math.inf), "gate_first"
     plain = (constants["alpha"], constants["beta"]) == (1, 0)
     if name == "swigluoai_uninterleave" or (name == "silu" and plain):
         return moe.Activation.swiglu(**constants), "gate_first"
