@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from cubin_loader import moe
 
 PREFIX = "model.layers.0.block_sparse_moe"
-TOLERANCES = {"NVFP4": 0.01, "W4A16": 0.01, "FP8_DYNAMIC": 0.06}  # by the library's preset
+# By the library's preset.
+TOLERANCES = {"NVFP4": 0.01, "W4A16": 0.01, "FP8_DYNAMIC": 0.06, "W4AFP8": 0.06}
 
 
 def compress(
@@ -112,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layer", type=int, default=12, choices=range(24), metavar="0..23")
     place = parser.add_mutually_exclusive_group(required=True)
-    place.add_argument("--save", type=Path, metavar="FOLDER", help="write three checkpoints")
+    place.add_argument("--save", type=Path, metavar="FOLDER", help="write the checkpoints")
     place.add_argument("--load", type=Path, metavar="FOLDER", help="check those that are there")
     args = parser.parse_args()
     if args.save:

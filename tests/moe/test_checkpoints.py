@@ -101,6 +101,8 @@ def compressed(tmp_path):
         "MXFP4A16",
         "W4A16",
         "W4A16_ASYM",
+        "W4A8",
+        "W4AFP8",
         "FP8",
         "FP8_DYNAMIC",
         "FP8_BLOCK",
@@ -116,6 +118,7 @@ def test_what_compressed_tensors_saves(compressed, tmp_path, preset):
         # The library rounds its scales and its result to BF16.
         torch.testing.assert_close(weights, getattr(theirs, name).float(), rtol=2**-7, atol=0)
     assert (getattr(ours.down, "input_scale", None) is not None) == (preset == "FP8")
+    assert ours.fp8_activations == (preset in ("W4A8", "W4AFP8"))
     x = torch.randn(20, 128)
     assert row_error(output(tmp_path, x, ep_size=2, tp_size=2), output(tmp_path, x)) < 1e-5
 

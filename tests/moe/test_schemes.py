@@ -62,6 +62,19 @@ def int4(group, gptq=False, signed=False):
     return store
 
 
+def signed_int4(name, per_byte):
+    """In two's complement. A shared expert beside those that have two to a byte is FP8."""
+
+    def store(module, n, k):
+        if per_byte == 2 and "shared" in module:
+            return fp8(name)(module, n, k)
+        codes, (grid, each) = torch.randint(-8, 8, (n, k)), scales(n, k, 1, 128, torch.float, 0.02)
+        data = codes.char() if per_byte == 1 else packed(codes & 15, 2, torch.int8)
+        return {"weight": data, name: grid}, codes * each
+
+    return store
+
+
 def int8(group, form, rows=1):
     def store(module, n, k):
         codes = torch.randint(-128, 128, (n, k))
@@ -118,6 +131,7 @@ AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM", "zero_point": True}
 IN_AWQ = AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}
 UNPACKED = {"format": "int-quantized"}
+EIGHT_BITS = {"num_bits": 8}
 ASYMMETRIC = {"sym": False, "group_size": 64}
 NVFP4 = fp4("weight", "weight_scale", 16, E4M3, weight_scale_2=0.75)
 SCHEMES = {
@@ -141,6 +155,9 @@ SCHEMES = {
     "INT4": (integers(64), int4(64)),
     "signed INT4": (integers(32), int4(32, signed=True)),
     "INT4 rows": (integers(None), int4(None)),
+    "W4A8": (integers(128, inputs=EIGHT_BITS), int4(128)),
+    "W4A8 unpacked": (integers(128, inputs=EIGHT_BITS) | UNPACKED, signed_int4("weight_scale", 1)),
+    "W4AFP8": ({"quant_method": "w4afp8"}, signed_int4("weight_scale_inv", 2)),
     "AWQ": (AWQ, with_zeros(128, "awq")),
     "GPTQ zeros": (GPTQ | ASYMMETRIC, with_zeros(64, "gptq")),
     "GPTQ v2 zeros": (
@@ -190,7 +207,7 @@ def test_the_kernels_run_each_ranks_share(tmp_path, scheme):
     write(tmp_path, *SCHEMES[scheme][::-1], intermediate=352)
     for rank, size in ((0, 1), (1, 2), (1, 4), (3, 4)):
         loaded = moe.load_experts(tmp_path, 0, tp_rank=rank, tp_size=size)
-        fp8 = isinstance(loaded.experts.down, moe.Quantized)
+        fp8 = isinstance(loaded.experts.down, moe.Quantized) or loaded.experts.fp8_activations
         for count in (2, 200):
             x = torch.randn(count, 128, device="cuda").bfloat16()
             given = (x, loaded.logits(x), loaded.experts, loaded.routing)
@@ -213,6 +230,7 @@ def test_the_shared_expert_can_join_the_routed_ones(tmp_path, scheme):
         ("blocks", 1536, 8, 256),
         ("MXFP4", 2880, 8, 384),
         ("GPTQ", 512, 8, 64),
+        ("W4A8", 512, 8, 128),
         ("16 bits", 704, 8, 88),
     ],
 )
@@ -221,6 +239,31 @@ def test_all_ranks_have_one_width(tmp_path, scheme, intermediate, size, width):
     ranks = [{"tp_rank": rank, "tp_size": size} for rank in range(size)]
     loaded = [moe.load_experts(tmp_path, 0, device="meta", **rank) for rank in ranks]
     assert {each.experts.sizes.intermediate for each in loaded} == {width}
+
+
+@pytest.mark.parametrize(
+    ("settings", "store", "expected"),
+    [
+        (*SCHEMES["W4A8"], True),
+        (*SCHEMES["W4A8 unpacked"], True),
+        (*SCHEMES["W4AFP8"], True),
+        (integers(None, inputs=EIGHT_BITS), int4(None), True),
+        (integers(128), int4(128), False),
+        (integers(64, inputs=EIGHT_BITS), int4(64), False),
+        (integers(128, inputs=EIGHT_BITS, symmetric=False), with_zeros(128, "compressed"), False),
+    ],
+)
+def test_w4a8_is_the_default_where_the_checkpoint_asks(tmp_path, settings, store, expected):
+    write(tmp_path, store, settings, intermediate=384)
+    for rank, size in ((0, 1), (0, 2), (1, 2), (3, 4)):
+        assert load(tmp_path, tp_rank=rank, tp_size=size).experts.fp8_activations is expected
+
+
+def test_unpacked_int4_must_fit_in_four_bits(tmp_path):
+    write(tmp_path, *SCHEMES["W4A8 unpacked"][::-1])
+    edit_tensors(tmp_path, lambda tensors: tensors[f"{DOWN}.weight"][3].fill_(8))
+    with pytest.raises(CheckpointError, match=f"{DOWN}.weight has a value that INT4 cannot hold"):
+        load(tmp_path)
 
 
 def either(kept, store):
@@ -383,7 +426,7 @@ def test_a_bad_shared_expert_fails_only_those_who_ask_for_it(tmp_path):
         (GPTQ | {"desc_act": True}, "desc_act is true.*reordered"),
         (GPTQ | {"group_size": 16}, "groups of 16"),
         (integers(128, actorder="group"), "actorder.*reordered"),
-        (compressed({"num_bits": 8}, type="int", num_bits=4), "no kernel for W4A8"),
+        (integers(128, symmetric=False) | UNPACKED, "zero points.*not packed"),
         (BLOCKS | {"weight_block_size": [16, 16]}, "change within 32 columns"),
         (BLOCKS | {"weight_block_size": [128, 0]}, r"blocks of \[128, 0\]"),
         (BLOCKS | {"weight_block_size": 128}, "not as their quant_method writes them"),

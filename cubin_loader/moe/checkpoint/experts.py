@@ -14,7 +14,7 @@ from cubin_loader.moe.checkpoint.folder import Checkpoint
 from cubin_loader.moe.checkpoint.matrices import Matrix, Reader
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
 from cubin_loader.moe.checkpoint.shares import Rank, size_step
-from cubin_loader.moe.experts import ExpertOptions, Experts
+from cubin_loader.moe.experts import ExpertOptions, Experts, takes_fp8_activations
 from cubin_loader.moe.formats.packing import Layout, Prepared, prepare
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.formats.weights import Quantized
@@ -118,6 +118,10 @@ class StoredExperts:
         down = _weights(second, schemes[1], None, device, tick)
         if isinstance(gate_up, Tensor) or isinstance(down, Tensor):
             return Experts(gate_up, down, **options)
+        options["fp8_activations"] = all(
+            scheme.fp8_activations and takes_fp8_activations(weights)
+            for scheme, weights in zip(schemes, (gate_up, down), strict=True)
+        )
         return Experts.quantized(gate_up, down, dtype=dtype, **options)
 
     def _matrix(self, module: str, expert: int, n: int, k: int) -> Matrix:

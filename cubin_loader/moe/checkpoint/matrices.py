@@ -186,6 +186,9 @@ class Reader:
         if scheme.format is None:
             return read
         self._check_order(scheme, m)
+        unpacked = (scheme.format, scheme.per_element) == ("int4", 1)
+        if unpacked and not torch.equal(read["data"], read["data"].clamp(-8, 7)):
+            raise CheckpointError(f"{parts['data'].name} has a value that INT4 cannot hold")
         kind, name, scale = FORMATS[scheme.format], parts["scale"].name, read["scale"]
         data = read["data"] = words.codes(scheme, read["data"], m.rows)
         zeros = words.zero_points(scheme, read["zero_point"], m.rows) if scheme.zero_point else None

@@ -59,4 +59,5 @@ def size_step(scheme: Scheme) -> int:
 
 
 def _finest_cut(scheme: Scheme) -> int:
-    return FP8_GROUP if scheme.format == "fp8" and scheme.block[1] else size_step(scheme)
+    whole_groups = scheme.fp8_activations or (scheme.format == "fp8" and scheme.block[1])
+    return FP8_GROUP if whole_groups else size_step(scheme)

@@ -7,11 +7,15 @@ from torch import Tensor
 
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
 from cubin_loader.moe.formats.four_bit import bytes_of
+from cubin_loader.moe.formats.int4 import Int4
 from cubin_loader.moe.formats.table import FORMATS
 
 
 def codes(scheme: Scheme, stored: Tensor, rows: range) -> Tensor:
-    """As `Quantized` has them."""
+    """As `Quantized` has them. INT4 in int8 is in two's complement, one or two to a byte."""
+    if scheme.format == "int4" and stored.dtype == torch.int8:
+        signed = stored.view(torch.uint8)
+        return (bytes_of(signed & 15) if scheme.per_element == 1 else signed) ^ Int4.foreign_flips
     if scheme.row_places:
         stored = bytes_of(_by_row(stored, rows, scheme.row_places))
     plain = stored.contiguous().view(FORMATS[scheme.format or ""].code_type)

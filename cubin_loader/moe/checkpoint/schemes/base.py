@@ -48,6 +48,7 @@ class Scheme(NamedTuple):
     zeros_less_one: bool = False
     # If an element of the data holds eight rows too: the nibble of each, there and in `zero_point`.
     row_places: tuple[int, ...] | None = None
+    fp8_activations: bool = False  # W4A8
 
     @property
     def element(self) -> tuple[int, int]:
@@ -58,6 +59,8 @@ class Scheme(NamedTuple):
     def data_types(self) -> tuple[torch.dtype, ...]:
         if self.format is None:
             return tuple(arguments.FLOATS)
+        if self.format == "int4" and self.per_element <= 2:
+            return (torch.int8,)
         return _WORDS.get(self.per_element, (FORMATS[self.format].code_type,))
 
     def __str__(self) -> str:
@@ -67,6 +70,7 @@ class Scheme(NamedTuple):
         size = f"groups of {columns}" if rows == 1 else f"blocks of {rows} x {columns}"
         unit = size if columns else "channel" if rows else "tensor"
         traits = ", static" * bool(self.input_scale) + ", with zero points" * bool(self.zero_point)
+        traits += ", W4A8" * self.fp8_activations
         return f"{self.format.partition('_')[0].upper()} by {unit}{traits}"
 
 
@@ -139,6 +143,12 @@ def integers(module: str, bits: object, group: object, zero_point: str | None) -
         return Scheme("int8", block=block, per_element=4)
     name = "int4_zp" if zero_point else "int4"
     return Scheme(name, block=block, per_element=8, zero_point=zero_point)
+
+
+def with_8_bit_inputs(stored: Scheme) -> Scheme:
+    """W4A8, where there are kernels for it. The other weights keep 16-bit activations."""
+    fits = stored.format == "int4" and not (stored.block[1] or 0) % FP8_GROUP
+    return stored._replace(fp8_activations=fits)
 
 
 def fp8(module: str, block: Any, input_scale: str | None = None) -> Scheme:

@@ -15,6 +15,7 @@ from cubin_loader.moe.checkpoint.schemes.base import (
     fp8,
     integers,
     reordered,
+    with_8_bit_inputs,
 )
 
 _IN_THE_WEIGHTS = ("weight_input", "weight_output")
@@ -25,9 +26,10 @@ class CompressedTensors(Writer):
     methods = ("compressed-tensors",)
     loads = (
         "FP8 by tensor, channel or block; MXFP8; NVFP4; MXFP4; INT4, with zero points or "
-        "without; INT8, with W8A8 run as W8A16; transforms that are folded into the weights"
+        "without; W4A8 and W4AFP8; INT8, with W8A8 run as W8A16; transforms that are folded into "
+        "the weights"
     )
-    refuses = "INT8 with zero points, W4A8, `actorder: group`, sparsity, other transforms"
+    refuses = "INT8 with zero points, `actorder: group`, sparsity, other transforms"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -54,8 +56,6 @@ class CompressedTensors(Writer):
         if weights.get("actorder") in ("group", "dynamic", True):
             raise reordered(f"actorder is {weights['actorder']!r}")
         bits, inputs = weights.get("num_bits"), group.get("input_activations") or {}
-        if (bits, inputs.get("num_bits")) == (4, 8):
-            raise no_kernel(f"{module} has 4-bit weights and 8-bit inputs", "W4A8")
         strategy, size = weights.get("strategy"), weights.get("group_size")
         block: Any = {"tensor": WHOLE, "channel": CHANNELS}.get(strategy)
         block = block or tuple(weights.get("block_structure") or (1, size))
@@ -64,9 +64,13 @@ class CompressedTensors(Writer):
             zeros = None if symmetric else "weight_zero_point"
             stored = integers(module, bits, -1 if block in (WHOLE, CHANNELS) else size, zeros)
             stored = stored._replace(block=block, group_index="weight_g_idx")
-            if bits == 8 and (group.get("format") or self.settings.get("format")) in _UNPACKED:
-                return stored._replace(per_element=1)
-            return stored._replace(data="weight_packed")
+            if (group.get("format") or self.settings.get("format")) not in _UNPACKED:
+                stored = stored._replace(data="weight_packed")
+            elif symmetric:
+                stored = stored._replace(per_element=1)
+            else:
+                raise no_kernel(f"{module} has asymmetric zero points", "those that are not packed")
+            return with_8_bit_inputs(stored) if inputs.get("num_bits") == 8 else stored
         if not symmetric:
             raise no_kernel(f"{module} has asymmetric zero points", "floats that have them")
         if bits == 8:

@@ -4,6 +4,7 @@ DeepSeek-V4 says `fp8` of everything but its routed experts, which have 4 bits.
 """
 
 from cubin_loader.moe.checkpoint.schemes.base import (
+    BLOCKS,
     MXFP4,
     MXFP8,
     WHOLE,
@@ -11,6 +12,8 @@ from cubin_loader.moe.checkpoint.schemes.base import (
     Settings,
     Writer,
     fp8,
+    integers,
+    with_8_bit_inputs,
 )
 from cubin_loader.moe.checkpoint.schemes.modelopt import ModelOpt
 
@@ -44,3 +47,15 @@ class Fp8(Writer):
         static = settings.get("activation_scheme") == "static"
         stored = fp8(module, block or WHOLE, "input_scale|activation_scale" if static else None)
         return stored._replace(scale=_BLOCK_SCALES if block else "weight_scale|weight_scale_inv")
+
+
+class W4aFp8(Writer):
+    methods = ("w4afp8",)
+    loads = "INT4 routed experts, as W4A8 with dynamic activation scales; the rest in block FP8"
+    refuses = ""
+
+    def scheme(self, module: str) -> Scheme:
+        if ".experts." not in module:
+            return fp8(module, BLOCKS)._replace(scale=_BLOCK_SCALES)
+        stored = integers(module, 4, self.settings.get("group_size", 128), None)
+        return with_8_bit_inputs(stored._replace(scale=_BLOCK_SCALES, per_element=2))

@@ -6,12 +6,21 @@ from contextlib import contextmanager
 from cubin_loader.moe.checkpoint.files import CheckpointError
 from cubin_loader.moe.checkpoint.schemes.base import Scheme, Settings, Writer
 from cubin_loader.moe.checkpoint.schemes.compressed_tensors import CompressedTensors
-from cubin_loader.moe.checkpoint.schemes.fp8 import Fp8
+from cubin_loader.moe.checkpoint.schemes.fp8 import Fp8, W4aFp8
 from cubin_loader.moe.checkpoint.schemes.gptq import AutoRound, Awq, Gptq
 from cubin_loader.moe.checkpoint.schemes.modelopt import ModelOpt
 from cubin_loader.moe.checkpoint.schemes.mxfp4 import Mxfp4
 
-WRITERS: tuple[type[Writer], ...] = (Fp8, CompressedTensors, ModelOpt, Mxfp4, Gptq, AutoRound, Awq)
+WRITERS: tuple[type[Writer], ...] = (
+    Fp8,
+    CompressedTensors,
+    ModelOpt,
+    Mxfp4,
+    Gptq,
+    AutoRound,
+    Awq,
+    W4aFp8,
+)
 
 
 class Quantization:
