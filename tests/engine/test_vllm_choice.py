@@ -127,9 +127,9 @@ LEFT = {
     "not torch.float32": ({}, {}, {"dtype": "float32"}),
     "--moe-backend asks for triton": ({}, {}, {"moe_backend": "triton"}),
     "LoRA": ({}, {}, {"enable_lora": True}),
-    "--all2all-backend is deepep_low_latency": (
+    "--all2all-backend is naive": (
         {},
-        EXPERT_PARALLEL | {"all2all_backend": "deepep_low_latency"},
+        EXPERT_PARALLEL | {"all2all_backend": "naive"},
         {},
     ),
     "do not read the weights of .*Online": ({}, {}, {"quantization": "fp8_per_tensor"}),

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from cubin_loader import CubinLoaderError, Gpu, gpu_of, moe
 from cubin_loader.integrations.vllm import method, rules
+from cubin_loader.integrations.vllm.dispatched import FORMS
 from cubin_loader.integrations.vllm.schemes import scheme_of
 from cubin_loader.integrations.vllm.setting import VARIABLE, Setting
 from cubin_loader.integrations.vllm.weights import Binding
@@ -25,7 +26,6 @@ from kernel_manifest.errors import printable, runs
 log = init_logger("vllm.cubin_loader")  # vLLM shows only the loggers under its own
 
 _HOPPER = (9, 0)
-_DISPATCHES = ("allgather_reducescatter", "deepep_high_throughput")  # rows, with global ids
 _REFUSALS = (ValueError, TypeError, CubinLoaderError)
 
 
@@ -88,9 +88,9 @@ def _objections(layer: Any) -> Iterator[str]:
     if get_current_vllm_config().parallel_config.enable_elastic_ep:
         yield "elastic expert parallelism is on"
     if parallel.use_passthrough_all2all or (
-        parallel.use_all2all_kernels and parallel.all2all_backend not in _DISPATCHES
+        parallel.use_all2all_kernels and parallel.all2all_backend not in FORMS
     ):
-        yield f"--all2all-backend is {parallel.all2all_backend}, and not {' or '.join(_DISPATCHES)}"
+        yield f"--all2all-backend is {parallel.all2all_backend}, and none of {', '.join(FORMS)}"
     hidden = config.hidden_dim
     if maybe_roundup_layer_hidden_size(hidden, config.in_dtype, parallel) != hidden:
         yield f"{parallel.all2all_backend} pads the hidden size"

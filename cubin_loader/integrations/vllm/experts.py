@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import (
     FusedMoEActivationFormat,
     FusedMoEExperts,
@@ -24,11 +25,21 @@ class _Experts(FusedMoEExperts):
     expects_unquantized_inputs = True  # the first kernel quantizes them
 
     def __init__(
-        self, moe_config: Any, quant_config: Any, binding: Binding, routing: moe.Routing | None
+        self,
+        moe_config: Any,
+        quant_config: Any,
+        binding: Binding,
+        routing: moe.Routing | None,
+        **limits: int,
     ) -> None:
-        super().__init__(moe_config, quant_config)
+        super().__init__(moe_config, quant_config, **limits)
         self.binding, self.routing, self.top_k = binding, routing, moe_config.experts_per_token
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+
+    @staticmethod
+    def wire_format(experts: moe.Experts) -> Any:
+        """Tells the dispatch to leave the hidden states alone."""
+        return FusedMoEQuantConfig.make()
 
     def preload(self, max_tokens: int) -> None:
         layer = moe.Layer(self.binding.experts(), self.routing)
@@ -57,7 +68,7 @@ class ModularExperts(_Experts, FusedMoEExpertsModular):
         self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor
     ) -> tuple[int, ...]:
         local, rows, hidden = self.binding.stand_in.gate_up.shape
-        return local, len(a1), rows, hidden, topk_ids.shape[1]
+        return local, a1.shape[-2], rows, hidden, topk_ids.shape[1]
 
     def workspace_shapes(
         self, tokens: int, rows: int, hidden: int, top_k: int, *_: object
@@ -73,7 +84,7 @@ class ModularExperts(_Experts, FusedMoEExpertsModular):
         self,
         *,
         output: Tensor,
-        hidden_states: Tensor,
+        hidden_states: Tensor | moe.QuantizedStates,
         topk_weights: Tensor,
         topk_ids: Tensor,
         workspace2: Tensor,

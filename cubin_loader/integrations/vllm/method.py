@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepar
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
+from cubin_loader.integrations.vllm.dispatched import FORMS
 from cubin_loader.integrations.vllm.experts import ModularExperts, MonolithicExperts
 from cubin_loader.integrations.vllm.weights import Binding
 from cubin_loader.moe import Routing
@@ -31,6 +32,8 @@ class Method:
 
     @property
     def experts_cls(self) -> Any:
+        if (parallel := self.moe.moe_parallel_config).use_all2all_kernels:
+            return FORMS[parallel.all2all_backend]
         return ModularExperts if self.routing is None else MonolithicExperts
 
     def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
@@ -43,7 +46,7 @@ class Method:
         self.binding.instruct_loaders()
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
-        """Tells the dispatch to leave the hidden states alone. It holds none of the scales."""
+        """It holds none of the scales, so that vLLM warms up no kernels of its own for them."""
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -51,15 +54,16 @@ class Method:
             self.binding.hand_over()
         if self.moe_kernel is not None:  # a reload
             return
-        self.moe_quant_config = plain = self.get_fused_moe_quant_config(layer)
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        wire = self.experts_cls.wire_format(self.binding.stand_in)
         dispatch = maybe_make_prepare_finalize(
             self.moe,
-            plain,
+            wire,
             routing_tables=layer._expert_routing_tables(),
             allow_new_interface=True,
             use_monolithic=self.experts_cls.is_monolithic(),
         )
-        experts = self.experts_cls(self.moe, plain, self.binding, self.routing)
+        experts = self.experts_cls(self.moe, wire, self.binding, self.routing)
         experts.preload(self.moe.max_num_tokens * dispatch.num_dispatchers() * self.moe.pcp_size)
         self.moe_kernel = FusedMoEKernel(dispatch, experts)
 
