@@ -50,7 +50,7 @@ def test_the_doctor_names_quirks_and_what_is_missing(run, tmp_path, monkeypatch)
         ("explain example --op nothing --gpu 9.0", "it has: add, saxpy"),
         ("explain example --op add --gpu 9.0 n", "KEY=VALUE"),
         ("demo --gpu 7.5", "no cubin for this GPU"),
-        ("demo --gpu 9.0 --driver 12.4", "580"),
+        ("demo --gpu 9.0 --driver 11.8", "525"),
         ("fetch example --all --gpu 9.0", "leave out"),
         ("cache prune", "--older-than"),
         ("cache prune --older-than 3", "30d"),

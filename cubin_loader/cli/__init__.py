@@ -18,6 +18,7 @@ from cubin_loader.cli import (
     fetching,
     inspection,
     releasing,
+    survey,
     tuning,
 )
 from kernel_manifest.errors import CubinLoaderError, printable
@@ -64,6 +65,7 @@ app.command()(releasing.publish)
 app.command()(releasing.revoke)
 app.command()(authoring.schema)
 app.command()(tuning.tune)
+app.command()(survey.survey)
 app.command()(checkpoints.inspect)
 
 _bundle = _group("Carry a pack across an air gap.")

@@ -11,18 +11,21 @@ import typer
 from cubin_loader import qualify as qualifying
 from cubin_loader.build import builder
 from cubin_loader.build.nvcc import Nvcc
-from cubin_loader.catalog import open_catalog
+from cubin_loader.catalog import Catalog, open_catalog
 from cubin_loader.cli import common, releasing
 from cubin_loader.cli.common import JsonOption, PackArgument
 from cubin_loader.errors import SettingsError
 from cubin_loader.runtime.devices import gpu_of
 from cubin_loader.store import publishing
 from cubin_loader.store.sources import Folder
-from kernel_manifest import Manifest, documents, json_schema
+from kernel_manifest import KernelEntry, Manifest, documents, json_schema
 from kernel_manifest.errors import ManifestError, Problem
 from kernel_manifest.source_layout import qualified_file
+from kernel_manifest.targets import Gpu
 
 ManifestArgument = Annotated[str, typer.Argument(help="A manifest, with its blobs beside it.")]
+OnlyOption = Annotated[str, typer.Option(metavar="PATTERN", help="Kernel names, with * and ?.")]
+TimeoutOption = Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds for one kernel.")]
 
 
 def build(
@@ -82,10 +85,8 @@ def qualify(
     check: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="By default, the pack's own.")
     ] = None,
-    only: Annotated[str, typer.Option(metavar="PATTERN", help="Kernel names, with * and ?.")] = "*",
-    timeout: Annotated[
-        float, typer.Option(min=0.1, max=86400, help="Seconds for one kernel.")
-    ] = 60,
+    only: OnlyOption = "*",
+    timeout: TimeoutOption = 60,
     record: Annotated[
         Path | None, typer.Option(help="The record to update. By default, beside the manifest.")
     ] = None,
@@ -93,20 +94,11 @@ def qualify(
 ) -> None:
     """Check each kernel that this GPU can load, and print quirk rules for those that fail."""
     catalog, gpu = open_catalog(pack), gpu_of()
-    kernels = [k for k in catalog.for_gpus([gpu]) if fnmatchcase(k.name, only)]
-    if not kernels:
-        raise SettingsError(f"--only {only!r} fits no kernel for this GPU; see `cubin-loader list`")
-    catalog.cubins.fetch(kernels, must_cache=False)  # a failed download is not the kernel's fault
     home = catalog.opened.home
     folder = home.path if isinstance(home, Folder) and os.access(home.path, os.W_OK) else Path()
-    path, results = record or folder / qualified_file(catalog.manifest.label), []
+    path = record or folder / qualified_file(catalog.manifest.label)
     sys.path.append(str(Path.cwd()))  # for a --check in this folder
-    with common.progress("Checking") as advance:
-        for result in qualifying.run_checks(
-            pack, kernels, qualifying.find_check(catalog, check), timeout
-        ):
-            results.append(result)
-            advance(len(results), len(kernels))
+    results = checked(pack, catalog, gpu, check, only, timeout)
     qualifying.update_record(path, gpu, results)
     failed = {kernel.name: fault for kernel, fault in results if fault}
     rules = qualifying.quirks_for(catalog, gpu, results)
@@ -120,6 +112,23 @@ def qualify(
     found = {"passed": len(results) - len(failed), "failed": failed, "record": str(path)}
     common.report(as_json, found | {"quirks": rules.quirks}, *lines)
     raise typer.Exit(int(bool(failed)))
+
+
+def checked(
+    pack: str, catalog: Catalog, gpu: Gpu, check: str | None, only: str, timeout: float
+) -> list[tuple[KernelEntry, str | None]]:
+    """Each kernel, with its fault or None."""
+    kernels, results = [k for k in catalog.for_gpus([gpu]) if fnmatchcase(k.name, only)], []
+    if not kernels:
+        raise SettingsError(f"--only {only!r} fits no kernel for this GPU; see `cubin-loader list`")
+    catalog.cubins.fetch(kernels, must_cache=False)  # a failed download is not the kernel's fault
+    with common.progress("Checking") as advance:
+        for result in qualifying.run_checks(
+            pack, kernels, qualifying.find_check(catalog, check), timeout
+        ):
+            results.append(result)
+            advance(len(results), len(kernels))
+    return results
 
 
 def schema() -> None:

@@ -37,7 +37,7 @@ class Tuning(NamedTuple):
     timings: list[Timing]
 
 
-class _Tactics:
+class Tactics:
     """Those of one layer, by the cost model alone."""
 
     def __init__(self, experts: Experts, most_tokens: int, top_k: int, pack: Pack | None) -> None:
@@ -71,7 +71,7 @@ class _Tactics:
 
 def tactics(experts: Experts, tokens: int, top_k: int, *, pack: Pack | None = None) -> list[Tactic]:
     """Each pair of GEMMs that can run this call and that no quirk blocks. Pass one as `force`."""
-    groups = _Tactics(experts, tokens, top_k, pack).groups(tokens)
+    groups = Tactics(experts, tokens, top_k, pack).groups(tokens)
     return [tactic for group in groups for tactic in group]
 
 
@@ -106,13 +106,13 @@ def tune_layer(
 ) -> Tuning:
     if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("tuning cannot run while a CUDA graph is captured; tune before that")
-    known = _Tactics(experts, max_tokens, top_k, pack)
+    known = Tactics(experts, max_tokens, top_k, pack)
     request, counts = known.planner().request, saved.buckets(max_tokens)
     key, choices = saved.layer_key(request), saved.choices_of(known.pack, request.gpu)
     choices.check_writable()
     timings, winners = [], {}
     for tokens in counts:
-        usual, time = known.planned(tokens), partial(_measure, experts, tokens, top_k, pack)
+        usual, time = known.planned(tokens), partial(measure, experts, tokens, top_k, pack)
         finalists = [_best_of(group, usual, time) for group in known.groups(tokens) if group]
         timings.append(timing := Timing(tokens, *tuning.fastest(usual, finalists, time)))
         winners[tokens] = () if timing.tactic == usual else timing.tactic
@@ -133,7 +133,7 @@ def _best_of(
     return best
 
 
-def _measure(
+def measure(
     experts: Experts, tokens: int, top_k: int, pack: Pack | None, rivals: Sequence[Tactic]
 ) -> list[float]:
     device, routing = experts.gate_up.device, Routing.renormalize(top_k)

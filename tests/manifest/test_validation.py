@@ -20,7 +20,7 @@ def saxpy():
 
 def test_a_cubin_states_its_own_facts(saxpy):
     facts = read_cubin(saxpy.fetch())
-    assert (facts.capability, facts.target, facts.toolkit) == ((10, 0), "sm_100f", "13.0")
+    assert (facts.capability, facts.target, facts.toolkit) == ((10, 0), "sm_100f", "12.9")
     assert facts.kernels[saxpy.entry.symbol].parameter_sizes == (8, 8, 4, 8)
     assert facts.kernels[saxpy.entry.symbol].max_block == (256, 1, 1)
 
@@ -33,7 +33,7 @@ def test_a_cubin_states_its_own_facts(saxpy):
         ({"sha256": "0" * 64}, "sha256", "no such file"),
         ({"target": "sm_90"}, "target", "the cubin is built for sm_100f"),
         ({"target": "sm_100a"}, "target", "the cubin is built for sm_100f"),
-        ({"toolkit": "12.9"}, "toolkit", "built by 13.0"),
+        ({"toolkit": "13.0"}, "toolkit", "built by 12.9"),
         ({"symbol": "daxpy"}, "symbol", "no kernel 'daxpy', only: _Z5saxpy"),
         (
             {"signature": "add"},

@@ -11,6 +11,7 @@ from cubin_loader.moe.pipelines.direct import Direct
 from cubin_loader.moe.pipelines.grouped import Grouped
 from cubin_loader.moe.pipelines.rates import rates_of
 from cubin_loader.moe.pipelines.request import GEMMS, Request
+from cubin_loader.moe.projections import Attributes
 from cubin_loader.moe.routing.launch import check_slots
 from kernel_manifest import KernelEntry
 
@@ -20,7 +21,11 @@ _ROUTERS = ("route", "route_extended")  # those that can sort serve every pipeli
 
 def pipeline_of(entry: KernelEntry) -> type[Pipeline]:
     """The one that a GEMM belongs to. For any other kernel, the first."""
-    marked = (p for p in PIPELINES if p.marks.items() <= entry.attributes.items())
+    return pipeline_with(entry.attributes)
+
+
+def pipeline_with(attributes: Attributes) -> type[Pipeline]:
+    marked = (p for p in PIPELINES if p.marks.items() <= attributes.items())
     return next(marked, PIPELINES[0])
 
 
