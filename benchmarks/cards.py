@@ -28,7 +28,10 @@ Vector = NDArray[numpy.float64]
 ARTIFACTS = Path(__file__).parents[1] / "artifacts"
 PULL = 0.1  # towards the present rates, which holds those that the times say nothing of
 CLOSE = 1.5  # a pair that is this much slower than the best counts for little
+# Of an error that all a case's pairs share. It changes no choice, but keeps the rates physical.
+FORGIVEN = 0.5
 WORTHWHILE = 0.995  # of the time that the present rates' choices take
+ROUTING_US = 8.0
 STEPS = 12
 
 
@@ -50,12 +53,21 @@ def estimates(survey: Survey, case: Case, guess: Rates) -> Vector:
     @cache
     def gemm(name: str, side: Projection) -> float:
         attributes, load = survey.kernels[name], load_of(case.shape, case.tokens)
-        pipeline = choice.pipeline_with(attributes)
-        time = pipeline.estimate(attributes, side, load, survey.card.sms, guess)[0]
-        return time + pipeline.overhead(guess) / 2
+        estimate = choice.pipeline_with(attributes).estimate
+        return estimate(attributes, side, load, survey.card.sms, guess)[0]
 
-    pairs = (map(gemm, pair.split(), sides(case.shape, case.scheme)) for pair in case.times)
-    return numpy.array([sum(pair) for pair in pairs]) / 1e3
+    pairs = [pair.split() for pair in case.times]
+    gemms = numpy.array([sum(map(gemm, pair, sides(case.shape, case.scheme))) for pair in pairs])
+    others = numpy.array(
+        [choice.pipeline_with(survey.kernels[a]).overhead(guess) for a, _ in pairs]
+    )
+    return (gemms + others - others.min()) / 1e3  # only what sets the pipelines apart is fitted
+
+
+def outside_gemms(survey: Survey, case: Case) -> float:
+    """The microseconds to route, to read the experts' rows, and to write their sums."""
+    moved = case.tokens * (case.shape.top_k + 1) * case.shape.hidden * 2
+    return ROUTING_US + moved / survey.card.bandwidth / 1e3
 
 
 def measured(case: Case) -> Vector:
@@ -89,10 +101,9 @@ def fit(survey: Survey, cases: list[Case], start: Rates) -> Rates:
         parts, guess = [PULL * logs], scaled(logs)
         for case in cases:
             times = measured(case)
-            gaps = times - estimates(survey, case, guess)
+            gaps = times - estimates(survey, case, guess) - outside_gemms(survey, case)
             weights = numpy.minimum(1, CLOSE * times.min() / times) ** 2 / times
-            # The routing and the combine take the same unknown time with every pair.
-            parts.append((gaps - max(0, numpy.average(gaps, weights=weights**2))) * weights)
+            parts.append((gaps - FORGIVEN * numpy.average(gaps, weights=weights**2)) * weights)
         return numpy.concatenate(parts)
 
     found = scaled(least_squares(errors, len(Rates.__struct_fields__)))
