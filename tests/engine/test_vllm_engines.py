@@ -43,6 +43,7 @@ AS_NEAR_AS = {
     "qwen3-awq": "qwen3-compressed_nvfp4",
     "qwen3-compressed_int8": "qwen3-compressed_nvfp4",
     "qwen3-modelopt_mxfp8": "qwen3-compressed_nvfp4",
+    "qwen3-compressed_w4a8": "qwen3-fp8_block",
 }
 COMPILED = {"qwen3-compressed_nvfp4": "strict", "qwen3-fp8_block": "strict,modular"}
 SERVED = "qwen3-compressed_nvfp4"
@@ -51,6 +52,7 @@ PLACES = [(0, 0), (1, 1), (0, 2), (3, 3), (5, 8), (20, 39)]
 SAME_MODEL = 0.25  # a bound on `distance`; with another seed it is about 2
 
 OUR_GEMMS = re.compile(r"hopper(::|4)gemm|direct(::|4)gemv")
+OUR_LOGITS = re.compile(r"logits(::|7)project")
 THEIR_GEMMS = re.compile(r"fused_moe_kernel|marlin_moe|GroupProblemShape")
 
 
@@ -212,6 +214,8 @@ def test_our_kernels_ran_and_vllms_did_not(engines, case):
     ours = engines[f"ours-{case}"]
     assert launches(ours["profile"], OUR_GEMMS) >= 2 * LAYERS * 3, ours["profile"]
     assert launches(ours["profile"], THEIR_GEMMS) == 0
+    # gpt-oss calls its gate itself. The others decode at least twice.
+    assert launches(ours["profile"], OUR_LOGITS) >= 2 * LAYERS or case.startswith("gpt_oss")
     assert "model.layers.{0-3}.mlp.experts: ours (" in ours.log
 
 
@@ -248,6 +252,7 @@ def test_compiled_with_full_and_piecewise_graphs(engines, case):
     print(f"{case}: decoded to rescored {drift:.4f}; {engine['seconds to start']:.0f} s to start")
     assert drift < SAME_MODEL
     assert launches(profile, OUR_GEMMS) >= 2 * LAYERS * 3 and not launches(profile, THEIR_GEMMS)
+    assert launches(profile, OUR_LOGITS) >= 2 * LAYERS, profile
     assert launches(profile, re.compile("GraphLaunch")) >= 2 + LAYERS, profile
 
 

@@ -16,13 +16,25 @@ pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine i
 
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.platforms import current_platform
 from vllm_checkpoints import EXPERTS, SCHEMES, TOP_K, random_model, write
-from vllm_layers import DEVICE, as_rank, create, error, expected, load, states, tolerance
+from vllm_layers import (
+    DEVICE,
+    as_rank,
+    create,
+    error,
+    expected,
+    load,
+    register_llama4,
+    states,
+    tolerance,
+)
 
 from cubin_loader import moe
 from cubin_loader.moe import arguments
 from cubin_loader.moe.formats import packing
+from cubin_loader.moe.routing import product
 from cubin_loader.runtime import loading
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
@@ -30,15 +42,15 @@ computing = pytest.mark.usefixtures("kernels")
 
 CASES = [("qwen3_mx" if "mxfp4" in s else "qwen3", s) for s in SCHEMES if s != "mxfp4"]
 CASES += [("deepseek", "fp8_block"), ("deepseek", "compressed_nvfp4")]
-CASES += [("gpt_oss", "bf16"), ("gpt_oss", "mxfp4")]
+CASES += [("gpt_oss", s) for s in ("bf16", "mxfp4", "modelopt_fp8", "modelopt_nvfp4")]
 KINDS = ["bf16", "fp8_block", "modelopt_fp8", "compressed_int4", "compressed_nvfp4", "awq"]
 # One for each thing that the hand-over does. vLLM's own loaders cannot reload gpt-oss in BF16 or
 # compressed-tensors FP8 by tensor, on any back end.
 _MORE = ["fp8_static", "fp8_block_64", "compressed_fp8_32x256", "modelopt_mxfp8", "modelopt_nvfp4"]
-_MORE += ["compressed_int4_zp", "compressed_w8a8", "gptq_int8", "auto_round_zp"]
+_MORE += ["compressed_int4_zp", "compressed_w8a8", "compressed_w4a8", "gptq_int8", "auto_round_zp"]
 VARIED = [("qwen3", scheme) for scheme in KINDS + _MORE]
 VARIED += [("deepseek", "fp8_block"), ("gpt_oss", "mxfp4"), ("qwen3_mx", "compressed_mxfp4_w4a8")]
-_REPACKED = "int|fp4|mxfp|awq|gptq|auto_round|w8a8|_64"
+_REPACKED = "int|fp4|mxfp|awq|gptq|auto_round|w.a8|_64"
 FORMS = {"strict": "MonolithicExperts", "strict,modular": "ModularExperts"}
 
 both_forms = pytest.mark.parametrize("setting", FORMS)
@@ -163,6 +175,8 @@ def test_fp16(checkpoint, scheme):
         ("qwen3", "awq", 128, 64),
         # Each rank gets whole ones, and the last may get none.
         ("gpt_oss", "mxfp4", 288, 160),
+        ("gpt_oss", "modelopt_nvfp4", 176, 96),
+        ("gpt_oss", "modelopt_fp8", 176, 96),
         ("qwen3", "compressed_fp8_block", 384, 256),
         ("qwen3", "compressed_int4", 128, 128),
         ("qwen3", "compressed_int4_zp", 96, 64),
@@ -197,6 +211,54 @@ def _dirty(empty):
         return tensor
 
     return made
+
+
+@computing
+@pytest.mark.parametrize("scheme", ["modelopt_fp8", "modelopt_nvfp4"])
+def test_modelopts_llama4(monkeypatch, checkpoint, scheme):
+    register_llama4(monkeypatch)
+    model, folder = checkpoint("llama4", scheme)
+    loaded, x = load(folder), states(model, 37)
+    assert error(loaded(x), expected(model, loaded, x)) < tolerance(scheme)
+
+
+@computing
+@pytest.mark.parametrize(
+    ("scheme", "setting", "wanted"),
+    [
+        ("compressed_w4a8", "strict", True),
+        ("gptq", "strict", False),
+        ("gptq", "strict,w4a8", True),
+        ("awq", "strict,w4a8", False),
+        ("compressed_int4_channel", "strict,w4a8", False),  # 160 channels are no whole group
+    ],
+)
+def test_w4a8_is_for_those_who_ask(plugin, checkpoint, logged, scheme, setting, wanted):
+    plugin(setting)
+    loaded = load(checkpoint("qwen3", scheme, width=160 if "channel" in scheme else None)[1])
+    assert loaded.layer.quant_method.binding.experts().fp8_activations == wanted
+    assert ["W4A8" in line for line in logged] == [wanted]
+
+
+@computing
+@both_forms
+@pytest.mark.parametrize("architecture", ["qwen3", "deepseek"])
+def test_a_few_tokens_take_our_product_with_the_gates_own_weight(
+    plugin, monkeypatch, checkpoint, architecture, setting
+):
+    plugin(setting)
+    loaded, calls, run = load(checkpoint(architecture, "bf16")[1]), [], product.run
+    monkeypatch.setattr(product, "run", lambda *given: calls.append(len(given[3])) or run(*given))
+    model, folder = checkpoint(architecture, "bf16", seed=1)
+    loaded.reload(folder)
+    gate, weight = loaded.block.gate, model.others["model.layers.0.mlp.gate.weight"].to(DEVICE)
+    for tokens in (1, 8, 9):
+        loaded(x := states(model, tokens))
+        got, theirs = gate(x)[0], type(gate).forward(gate, x)[0]
+        assert got.dtype == theirs.dtype and error(got, x.float() @ weight.float().T) < 0.005
+    assert calls == [1, 1, 8, 8]
+    traced = torch.compile(gate, backend="eager", fullgraph=True)
+    assert torch.equal(traced(x[:1])[0], type(gate).forward(gate, x[:1])[0]) and len(calls) == 4
 
 
 MIXED = {
@@ -364,10 +426,12 @@ def test_real_launches_load_no_kernel_after_start_up(
     model, folder = checkpoint("qwen3", scheme)
     loaded = load(folder, max_num_batched_tokens=600)
     images = len(driver.images)
-    loaded.block.gate.forward = lambda x: (x[:, :EXPERTS].clone(), None)  # it may need Triton
+    # vLLM's own product may need Triton.
+    monkeypatch.setattr(GateLinear, "forward", lambda _, x: (x[:, :EXPERTS].clone(), None))
     for tokens in (1, 2, 4, 9, 33, 128, 300, 600):
         x, padding = states(model, tokens), torch.zeros(tokens, dtype=torch.bool)
         loaded(x, padding)
     gemms = {each.symbol for each in driver.launches if "gem" in each.symbol}
     assert len(driver.images) == images and len(gemms) >= 2
     assert any("direct" in symbol for symbol in gemms) == (invariant == "0")
+    assert any("logits" in each.symbol for each in driver.launches) == (invariant == "0")

@@ -23,7 +23,7 @@ def test_turned_off_it_does_not_even_import_vllm(monkeypatch, value):
 )
 def test_values_that_turn_it_on(monkeypatch, value, strict, modular):
     monkeypatch.setenv("CUBIN_LOADER_VLLM", value)
-    assert read_setting() == (True, strict, modular)
+    assert read_setting() == (True, strict, modular, False)
 
 
 @pytest.mark.parametrize("value", ["2", "strcit", "0,strict", "1;strict"])

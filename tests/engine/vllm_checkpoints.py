@@ -60,6 +60,12 @@ CONFIGS = {
         "qk_rope_head_dim": 64,
         "v_head_dim": 128,
     },
+    "llama4": {
+        "model_type": "llama4_text",
+        "num_local_experts": EXPERTS,
+        "num_experts_per_tok": 1,
+        "head_dim": 64,
+    },
     # As in the real one, vLLM's kernels need these sizes padded, and two ranks cut a group of 32.
     "gpt_oss": {
         "architectures": ["GptOssForCausalLM"],
@@ -141,6 +147,10 @@ def write(folder, model, *schemes, **changes):
     for layer, matrices in enumerate(model.experts):
         encode, quantization = SCHEMES[scheme := schemes[layer % len(schemes)]]
         prefix = f"model.layers.{layer}.mlp.experts"
+        if model.config["model_type"] == "llama4_text":
+            stored = _modelopt_fused(matrices, scheme, lambda pair: torch.cat(pair, 1))
+            tensors |= {f"{prefix}.{k}": t for k, t in stored.items()}
+            continue
         if model.config["model_type"] == "gpt_oss":
             tensors |= {f"{prefix}.{k}": t for k, t in _gpt_oss_experts(matrices, scheme).items()}
             continue
@@ -150,12 +160,25 @@ def write(folder, model, *schemes, **changes):
                     tensors[f"{prefix}.{expert}.{projection}.{name}"] = tensor.clone()
     config = dict(model.config)
     if quantization:
-        plain = [name.removesuffix(".weight") for name, t in model.others.items() if t.ndim == 2]
+        plain = [n for n, t in model.others.items() if t.ndim == 2 and n.endswith(".weight")]
+        plain = [name.removesuffix(".weight") for name in plain]
         config["quantization_config"] = quantization | _left_out(quantization, plain)
+    if config["model_type"] == "llama4_text":
+        config, tensors = _around_llama4(config, tensors)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | changes))
     save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def _around_llama4(text, tensors):
+    """vLLM knows ModelOpt's names only in the model that also has a vision tower."""
+    left_out = ["*self_attn*", "*shared_expert*", "*router", "*lm_head"]
+    config = {"architectures": ["Llama4ForConditionalGeneration"], "model_type": "llama4"}
+    config["quantization_config"] = text.pop("quantization_config") | {"ignore": left_out}
+    config |= {"text_config": text, "vision_config": {"num_hidden_layers": 1}, "dtype": "bfloat16"}
+    renamed = {name.replace(".mlp.", ".feed_forward."): t for name, t in tensors.items()}
+    return config, {f"language_model.{name}": tensor for name, tensor in renamed.items()}
 
 
 def _left_out(quantization, names):
@@ -216,14 +239,44 @@ def _gpt_oss(config, hidden, width):
     }
 
 
+def _llama4(config, hidden, width):
+    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    shared = {f"mlp.shared_expert.{name}_proj.weight": _linear(*s) for name, s in shapes.items()}
+    return _attention(config, hidden) | shared | {"mlp.router.weight": _linear(EXPERTS, hidden)}
+
+
 _NORMS = ("input", "post_attention")
 _BLOCKS = {"qwen3": _qwen3, "qwen3_mx": _qwen3, "deepseek": _deepseek, "gpt_oss": _gpt_oss}
+_BLOCKS["llama4"] = _llama4
+
+
+def _modelopt_fused(matrices, scheme, join):
+    """All experts in one tensor, transposed, and with scalars that serve them all."""
+    gate, up, down = matrices
+    both = Matrix(join((gate.integers, up.integers)), join((gate.powers, up.powers)), gate.factor)
+    named = {}
+    for name, matrix, reach in (("gate_up_proj", both, 8), ("down_proj", down, 64)):
+        named[f"{name}_input_scale"] = torch.tensor(reach / 448)
+        if scheme == "modelopt_fp8":
+            named[name] = (matrix.values * 512).to(E4M3).mT
+            named[f"{name}_weight_scale"] = torch.tensor(1 / 512)
+            continue
+        codes, scale = matrix.in_groups(16)
+        named[name] = _e2m1(codes).mT
+        named[f"{name}_weight_scale"] = (scale * matrix.factor * 4096).to(E4M3).mT
+        named[f"{name}_weight_scale_2"] = torch.tensor(1 / 4096)
+    return named
 
 
 def _gpt_oss_experts(matrices, scheme):
-    def joined(gate, up, down):
-        return {"gate_up_proj": torch.stack((gate, up), 2).flatten(1, 2), "down_proj": down}
+    def interleaved(pair):
+        return torch.stack(pair, 2).flatten(1, 2)
 
+    def joined(gate, up, down):
+        return {"gate_up_proj": interleaved((gate, up)), "down_proj": down}
+
+    if scheme.startswith("modelopt"):
+        return _modelopt_fused(matrices, scheme, interleaved)
     if scheme == "bf16":
         return {name: t.mT for name, t in joined(*(m.values.bfloat16() for m in matrices)).items()}
     codes, scales = zip(*(matrix.in_groups(32) for matrix in matrices), strict=True)
@@ -430,6 +483,7 @@ SCHEMES = {
     "compressed_int4_zp_channel": _compressed_integers(-1, symmetric=False),
     "compressed_int8": _compressed_integers(128, 8),
     "compressed_w8a8": _compressed_integers(-1, 8, inputs=_BY_TOKEN | {"type": "int"}),
+    "compressed_w4a8": _compressed_integers(128, inputs=_BY_TOKEN | {"type": "float"}),
     "awq": _awq(128),
     "gptq": _gptq(128),
     "gptq_channel": _gptq(-1),

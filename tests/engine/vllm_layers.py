@@ -1,14 +1,17 @@
 """vLLM's real models, loaders and layers, with no engine around them."""
 
 import re
+import sys
 import tempfile
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from typing import NamedTuple
+from unittest.mock import MagicMock
 
 import torch
 import vllm_environment
-from vllm import EngineArgs
+from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
@@ -18,13 +21,21 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
-from vllm_checkpoints import TOP_K
+from vllm_checkpoints import PROJECTIONS, TOP_K
 
 from cubin_loader import moe
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 vllm_environment.register_models()
+
+
+def register_llama4(monkeypatch):
+    """Its module imports an image processor, which needs torchvision and is never used here."""
+    name = "transformers.models.llama4.image_processing_llama4"
+    monkeypatch.setitem(sys.modules, name, MagicMock())
+    model = import_module("vllm.model_executor.models.mllama4").Llama4ForConditionalGeneration
+    ModelRegistry.register_model(model.__name__, model)
 
 
 class Loaded(NamedTuple):
@@ -34,7 +45,8 @@ class Loaded(NamedTuple):
 
     @property
     def block(self):
-        return self.model.model.layers[self.index].mlp
+        layer = getattr(self.model, "language_model", self.model).model.layers[self.index]
+        return getattr(layer, "mlp", None) or layer.feed_forward
 
     @property
     def layer(self):
@@ -56,6 +68,7 @@ class Loaded(NamedTuple):
 
 def configure(folder, **arguments):
     defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 512}
+    defaults["language_model_only"] = True
     config = EngineArgs(str(folder), **defaults | arguments).create_engine_config()
     with set_current_vllm_config(config):
         _join_a_world_of_one()
@@ -111,14 +124,20 @@ def expected(model, loaded, x):
             down_bias=other["experts.down_proj_bias"],
         )
         return moe.reference(x, loaded.block.router(x), experts, routing)
+    if kind == "llama4_text":
+        routed = moe.reference(x, loaded.block.router(x)[0], experts, moe.Routing.llama4())
+        return routed + _shared(other, "shared_expert", x)
     logits = loaded.block.gate(x)[0]  # rounded as vLLM rounds them, which decides near ties
     if kind == "qwen3_moe":
         return moe.reference(x, logits, experts, routing)
     bias = other["gate.e_score_correction_bias"]
     routing = moe.Routing.deepseek_v3(TOP_K, groups=4, top_groups=2, bias=bias, scale=2.5)
-    gate, up, down = (other[f"shared_experts.{n}_proj.weight"].float() for n in _PROJECTIONS)
-    shared = (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
-    return moe.reference(x, logits, experts, routing) + shared
+    return moe.reference(x, logits, experts, routing) + _shared(other, "shared_experts", x)
+
+
+def _shared(tensors, module, x):
+    gate, up, down = (tensors[f"{module}.{name}.weight"].float() for name in PROJECTIONS)
+    return (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
 
 
 def error(got, wanted):
@@ -130,9 +149,6 @@ def tolerance(scheme):
     """Rounding both GEMMs' inputs to FP8 moves a row by about 4.5%. The CPU's stand-in does not."""
     rounds = re.search("fp8|compressed_w4a8", scheme) and not re.search("mxfp|_64", scheme)
     return 0.08 if rounds and DEVICE == "cuda" else 0.01
-
-
-_PROJECTIONS = ("gate", "up", "down")
 
 
 @cache

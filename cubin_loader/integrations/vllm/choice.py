@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from cubin_loader.integrations.vllm.schemes import scheme_of
 from cubin_loader.integrations.vllm.setting import VARIABLE, Setting
 from cubin_loader.integrations.vllm.weights import Binding
 from cubin_loader.moe.call import Call
+from cubin_loader.moe.checkpoint.schemes.base import with_8_bit_inputs
 from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.records import rebuild
 from kernel_manifest.errors import printable, runs
@@ -37,7 +37,7 @@ def decide(layer: Any, stock: Any, setting: Setting) -> Any:
         scheme, gpu = scheme_of(stock), gpu_of()
         if gpu.capability != _HOPPER:
             raise ValueError("the GPU is not a Hopper")
-        binding = Binding(layer, stock, scheme)
+        binding = Binding(layer, stock, with_8_bit_inputs(scheme) if setting.w4a8 else scheme)
         _plan(layer, binding.stand_in, None, gpu)
     except _REFUSALS as refusal:
         _leave(layer, str(refusal), setting)
@@ -45,18 +45,19 @@ def decide(layer: Any, stock: Any, setting: Setting) -> Any:
     return method.taken_over(stock, binding)
 
 
-def fuse_routing(runner: Any, setting: Setting) -> None:
-    """Takes over the router of a layer that is ours, where we can. vLLM's can do any routing."""
+def fused_routing(runner: Any) -> moe.Routing | None:
+    """For a layer that is ours. None leaves the routing to vLLM, which can do any."""
     layer, config = runner.routed_experts, runner.moe_config
-    ours = layer.quant_method
     moves_tokens = config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel
     changes_ids = config.moe_parallel_config.enable_eplb or config.require_decomposed_backend
-    if not isinstance(ours, method.Method) or setting.modular or moves_tokens or changes_ids:
-        return
-    with suppress(*_REFUSALS):
+    if moves_tokens or changes_ids:
+        return None
+    try:
         if routing := rules.routing_of(runner.router, layer.apply_router_weight_on_input):
-            _plan(layer, ours.binding.stand_in, routing, gpu_of())
-            ours.routing = routing
+            _plan(layer, layer.quant_method.binding.stand_in, routing, gpu_of())
+    except _REFUSALS:
+        return None
+    return routing
 
 
 def report(layers: Sequence[Any], setting: Setting) -> None:

@@ -15,7 +15,8 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from cubin_loader.integrations.vllm import choice, experts
+from cubin_loader.integrations.vllm import choice, experts, gpt_oss
+from cubin_loader.integrations.vllm.method import Method
 from cubin_loader.integrations.vllm.setting import VARIABLE, read_setting
 
 
@@ -45,11 +46,15 @@ def _get_quant_method(layer: Any, original: Callable[..., Any], *args: Any, **kw
 
 def _make_runner(runner: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     original(runner, *args, **kwargs)
-    choice.fuse_routing(runner, read_setting())
+    if isinstance(ours := runner.routed_experts.quant_method, Method):
+        vars(ours)["gate"] = runner.gate  # a method may be a module, which would adopt it
+        ours.routing = None if read_setting().modular else choice.fused_routing(runner)
 
 
 def _create_model(loader: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     model: nn.Module = original(loader, *args, **kwargs)
     if (setting := read_setting()).on:
-        choice.report([m for m in model.modules() if isinstance(m, RoutedExperts)], setting)
+        layers = [each for each in model.modules() if isinstance(each, RoutedExperts)]
+        choice.report(layers, setting)
+        gpt_oss.teach(model, layers)
     return model

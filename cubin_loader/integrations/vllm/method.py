@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepar
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
+from cubin_loader.integrations.vllm import gates
 from cubin_loader.integrations.vllm.dispatched import FORMS
 from cubin_loader.integrations.vllm.experts import ModularExperts, MonolithicExperts
 from cubin_loader.integrations.vllm.weights import Binding
@@ -26,6 +27,7 @@ class Method:
     moe_kernel: Any
     binding: Binding
     routing: Routing | None = None  # None leaves it to vLLM
+    gate: Any = None  # if the runner holds one
 
     supports_eplb = True
     skip_forward_padding = has_unpadded_output = False
@@ -42,8 +44,7 @@ class Method:
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
         super().create_weights(*args, **kwargs)  # type: ignore[misc]
-        self.binding.make_room()
-        self.binding.instruct_loaders()
+        self.binding.complete_parameters()
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """It holds none of the scales, so that vLLM warms up no kernels of its own for them."""
@@ -66,6 +67,7 @@ class Method:
         experts = self.experts_cls(self.moe, wire, self.binding, self.routing)
         experts.preload(self.moe.max_num_tokens * dispatch.num_dispatchers() * self.moe.pcp_size)
         self.moe_kernel = FusedMoEKernel(dispatch, experts)
+        gates.take_over(self.gate, self.moe.in_dtype)
 
     def apply(
         self,

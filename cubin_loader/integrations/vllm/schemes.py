@@ -56,6 +56,10 @@ def _compressed_integers(stock: Any) -> Scheme:
     return _integers(stated.num_bits, stock.group_size, zeros, data="weight_packed")
 
 
+def _w4a8(stock: Any) -> Scheme:
+    return base.with_8_bit_inputs(_compressed_integers(stock))
+
+
 def _gptq(stock: Any) -> Scheme:
     """This class takes only symmetric ones."""
     stated = stock.quant_config
@@ -107,6 +111,7 @@ _SCHEMES: dict[type, Scheme | Callable[[Any], Scheme]] = {
     _compressed("w8a8_int8", "W8A8Int8"): Scheme("int8", block=base.CHANNELS),
     _compressed("w8a8_mxfp8", "W8A8Mxfp8"): _MXFP8,
     _compressed("wna16", "WNA16"): _compressed_integers,
+    _compressed("w4a8_fp8", "W4A8Fp8"): _w4a8,
     _compressed("w4a4_mxfp4", "W4A4Mxfp4"): _MXFP4,
     _compressed("w4a8_mxfp4", "W4A8Mxfp4"): _MXFP4,
     _compressed("w4a4_nvfp4", "W4A4Nvfp4"): _NVFP4._replace(

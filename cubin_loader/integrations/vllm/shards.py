@@ -17,16 +17,13 @@ class Shard(NamedTuple):
 
 
 def shard_of(layer: Any, scheme: Scheme) -> Shard:
-    """vLLM's loader can cut in either way. gpt-oss's own goes by the width."""
+    """vLLM's loader can cut in either way. gpt-oss's own goes by the width, if quantized."""
     config, group = layer.moe_config, math.lcm(*(side or 1 for side in scheme.block))
     even, step = config.intermediate_size_per_partition, math.lcm(group, size_step(scheme))
-    width, usual = ceil_div(even, step) * step, _has_the_usual_loader(layer)
-    if config.tp_size == 1 or even % group == 0:
-        return Shard(width if usual else even, even)
-    if config.intermediate_size % group or (usual and config.has_bias):
-        raise ValueError(f"vLLM cannot cut its {scheme} for {config.tp_size} ranks")
+    width = ceil_div(even, step) * step
+    usual = type(layer).weight_loader is RoutedExperts.weight_loader
+    if width == even or (usual and (config.tp_size == 1 or even % group == 0)):
+        return Shard(width, even)
+    if config.intermediate_size % group or (config.has_bias if usual else scheme.format is None):
+        raise ValueError(f"vLLM's loader cannot pad a rank's {even} channels to {width}")
     return Shard(width, min(max(config.intermediate_size - config.tp_rank * width, 0), width), True)
-
-
-def _has_the_usual_loader(layer: Any) -> bool:
-    return type(layer).weight_loader is RoutedExperts.weight_loader

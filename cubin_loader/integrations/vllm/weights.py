@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.quantization.utils.quant_utils import amax_for_moe_activation_quant
-from vllm.model_executor.utils import replace_parameter
+from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from cubin_loader import moe
 from cubin_loader.integrations.vllm import rules
 from cubin_loader.integrations.vllm.shards import shard_of
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
 from cubin_loader.moe.checkpoint.stacked import Stacked
+from cubin_loader.moe.experts import takes_fp8_activations
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.molds import Named, molded
 from cubin_loader.moe.records import rebuild
@@ -60,32 +61,16 @@ class Binding:
                 global_num_experts=config.num_experts,
                 **sizes,
             )
+            self._add_biases(holder)
         places = layer.expert_map_manager.expert_map
         self.stand_in = self._read(holder, None if places is None else places.to("meta"))
+        self.scheme = scheme._replace(fp8_activations=self.stand_in.fp8_activations)
 
-    def make_room(self) -> None:
-        """Puts codes, scales and zero points in the memory that they will be repacked into.
-
-        Otherwise each would leave a hole that the larger result cannot use, and the allocator of
-        vLLM's sleep mode gives nothing back before the whole model is loaded.
-        """
-        for ours, prefix in _SIDES.items():
-            if isinstance(prepared := getattr(self.stand_in, ours), moe.Prepared):
-                parts = [getattr(self._layer, name) for name in self._joined(prefix)]
-                room = torch.zeros(prepared.data.nbytes, dtype=torch.uint8, device=parts[0].device)
-                for parameter in parts:
-                    if (size := parameter.nbytes) <= len(room):
-                        part, room = room[:size], room[size:]
-                        parameter.data = part.view(parameter.dtype).view(parameter.shape)
-
-    def instruct_loaders(self) -> None:
-        for name, parameter in self._layer.named_parameters(recurse=False):
-            if name.startswith("w") and "scale" in name and parameter.is_floating_point():
-                parameter.dummy_weight_value = _DUMMY_SCALE  # or some would be negative
-            # A reload hands over when it has counted enough elements. Gate and up both write these,
-            # which would make that early.
-            if (name, parameter.ndim) in (("w13_input_scale", 1), ("w13_weight_shape", 2)):
-                parameter.weight_loader_numel = parameter.numel() * (1 + self._activation.gated)
+    def complete_parameters(self) -> None:
+        """After vLLM's method has made them, and before they are loaded."""
+        self._add_biases(self._layer)
+        self._make_room()
+        self._instruct_loaders()
 
     def hand_over(self) -> None:
         """After each load. It always leaves the same names and shapes, which a reload needs."""
@@ -108,6 +93,39 @@ class Binding:
     def experts(self) -> moe.Experts:
         tensors = {name: getattr(self._layer, name) for name in self._names}
         return molded(_rebuilt, self.stand_in.flat.text, tensors)  # type: ignore[no-any-return]
+
+    def _add_biases(self, holder: nn.Module) -> None:
+        """Some of vLLM's methods have none, even for a model that does."""
+        layer, config = self._layer, self._layer.moe_config
+        rows = {"w13_bias": config.w13_num_shards * self.shard.width, "w2_bias": config.hidden_dim}
+        for name in rows if config.has_bias and not hasattr(holder, "w2_bias") else ():
+            zeros = torch.zeros(config.num_local_experts, rows[name], dtype=layer.params_dtype)
+            holder.register_parameter(name, bias := nn.Parameter(zeros, requires_grad=False))
+            set_weight_attrs(bias, {"weight_loader": layer.weight_loader})
+
+    def _make_room(self) -> None:
+        """Puts codes, scales and zero points in the memory that they will be repacked into.
+
+        Otherwise each would leave a hole that the larger result cannot use, and the allocator of
+        vLLM's sleep mode gives nothing back before the whole model is loaded.
+        """
+        for ours, prefix in _SIDES.items():
+            if isinstance(prepared := getattr(self.stand_in, ours), moe.Prepared):
+                parts = [getattr(self._layer, name) for name in self._joined(prefix)]
+                room = torch.zeros(prepared.data.nbytes, dtype=torch.uint8, device=parts[0].device)
+                for parameter in parts:
+                    if (size := parameter.nbytes) <= len(room):
+                        part, room = room[:size], room[size:]
+                        parameter.data = part.view(parameter.dtype).view(parameter.shape)
+
+    def _instruct_loaders(self) -> None:
+        for name, parameter in self._layer.named_parameters(recurse=False):
+            if name.startswith("w") and "scale" in name and parameter.is_floating_point():
+                parameter.dummy_weight_value = _DUMMY_SCALE  # or some would be negative
+            # A reload hands over when it has counted enough elements. Gate and up both write these,
+            # which would make that early.
+            if (name, parameter.ndim) in (("w13_input_scale", 1), ("w13_weight_shape", 2)):
+                parameter.weight_loader_numel = parameter.numel() * (1 + self._activation.gated)
 
     def _settle(self) -> None:
         first, second = (self._side(self._layer, prefix) for prefix in _SIDES.values())
@@ -141,6 +159,8 @@ class Binding:
             gate_up_bias=biases[0],
             down_bias=biases[1],
             expert_map=places,
+            fp8_activations=self.scheme.fp8_activations
+            and all(map(takes_fp8_activations, projections)),
         )
 
     def _side(self, holder: nn.Module, prefix: str) -> Stacked:
