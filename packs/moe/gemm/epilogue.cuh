@@ -190,7 +190,6 @@ template <class C> class Epilogue {
       });
     };
     if (problem_.activation.plain_swiglu) return store_with(0, Swiglu());
-    const AnyActivation activation(problem_, tensors_, expert_);
     // With no gate, each half of the rows is stored in a round of its own.
 #pragma unroll 1
     for (int round = 0; round < (gated ? 1 : 2); ++round) {
@@ -198,7 +197,8 @@ template <class C> class Epilogue {
       if (problem_.activation.situ) {  // outside this loop, the large FP8 tile spills
         store_with(0, Situ{problem_.activation});
       } else {
-        store_with(round, activation);
+        // Made here, or its constants stay in registers through the other branch.
+        store_with(round, AnyActivation(problem_, tensors_, expert_));
       }
     }
   }
