@@ -67,7 +67,7 @@ class Experts:
     reads column t % replicas. The last `shared_experts` of the local experts serve every token.
     The last `identity_experts` of all have no weights, and give back their input, on one rank.
 
-    `fp8_activations` is W4A8: INT4 in groups of 128 then runs on Hopper's FP8 tensor cores.
+    `fp8_activations` is W4A8: INT4 in groups of 128 then uses FP8 tensor cores, if faster.
     """
 
     gate_up: Weights

@@ -37,6 +37,11 @@ def tile_sides(attributes: Attributes) -> tuple[int, int]:
     return (n, m) if attributes["transpose_mma_output"] else (m, n)
 
 
+def is_w4a8(attributes: Attributes) -> bool:
+    """Whether a GEMM multiplies packed weights by FP8 rows, which `quantize_rows` must make."""
+    return bool(attributes.get("fp8_tokens") and attributes.get("packing"))
+
+
 class Projection:
     """One GEMM's weights, with their scales and bias. A plan makes it from stand-in tensors."""
 

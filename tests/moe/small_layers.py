@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from cubin_loader import moe, open_pack
+from cubin_loader.moe.projections import is_w4a8
 from cubin_loader.moe.testing.check import scheme_for
 from cubin_loader.moe.testing.samples import as_foreign, random_experts, random_states, transposed
 
@@ -17,6 +18,8 @@ pack, count = open_pack("moe", allow_quirks=["unordered-sum"]), 0
 entries = {entry.name: entry for entry in pack.manifest.kernels}
 for name in pack.preload():
     entry = entries[name]
+    if entry.op == "quantize_rows":  # W4A8's GEMMs launch it
+        continue
     dtype = torch.float16 if entry.attributes.get("dtype") == "f16" else torch.bfloat16
     scheme, step = scheme_for(entry)
     hidden, intermediate = (size + -size % step for size in (208, 72))
@@ -29,6 +32,7 @@ for name in pack.preload():
     extended = entry.op.endswith(("_extended", "_identity"))
     if extended:
         shard |= {"identity_experts": 1, "shared_experts": 1}
+    shard |= {"fp8_activations": is_w4a8(entry.attributes)}
     experts = made(3, hidden, intermediate, dtype, bias=True, scheme=scheme, **shard)
     if weights.endswith(("_rows", "_transposed")):
         experts = as_foreign(experts, 32) if weights.endswith("_rows") else transposed(experts)

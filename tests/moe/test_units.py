@@ -61,6 +61,17 @@ def test_tiles_and_strips_on_the_cpu(program, name, dtype, k, group):
     assert torch.equal(decoded, expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("k", "group"), [(384, 128), (256, 256)])
+def test_w4a8_decodes_every_weight_exactly_on_the_cpu(program, dtype, k, group):
+    weight = every_code("int4", dtype, n := 200, k, group)
+    command = [program, f"int4 {TYPE_NAMES[dtype]} 64", str(n), str(k), "w4a8"]
+    units = moe.prepare(weight, None).data.numpy().tobytes()
+    done = subprocess.run(command, input=units, capture_output=True, check=True)
+    decoded = torch.frombuffer(bytearray(done.stdout), dtype=torch.float32).view(3, 256, -1)
+    assert torch.equal(decoded[2, :n, :k], weight.dequantize(1))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", DTYPES)

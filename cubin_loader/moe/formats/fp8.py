@@ -68,5 +68,11 @@ def quantize_groups(x: Tensor, fixed_scale: Tensor | None = None) -> tuple[Tenso
     return to_e4m3(groups * scale.reciprocal()).flatten(1)[:, : x.shape[1]], scale[..., 0]
 
 
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The same with one scale for each row, as for W4A8."""
+    scale = largest(x.float(), 1) * (1 / E4M3_MAX)
+    return to_e4m3(x.float() * scale.reciprocal()), scale
+
+
 def _padded(matrix: Tensor, row_step: int) -> Tensor:
     return functional.pad(matrix, (0, -matrix.shape[1] % FP8_GROUP, 0, -len(matrix) % row_step))

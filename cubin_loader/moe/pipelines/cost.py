@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cubin_loader.moe.arguments import MAX_SLOTS
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.pipelines.rates import Rates
-from cubin_loader.moe.projections import Attributes, Projection, tile_sides
+from cubin_loader.moe.projections import Attributes, Projection, is_w4a8, tile_sides
 
 Times = NDArray[numpy.float64]  # in nanoseconds, one for each range
 
@@ -28,6 +28,7 @@ RANGES = sorted(
     }
 )
 
+_DECODING_TO_FP8 = 0.2  # what it adds to the multiplying, against decoding to 16 bits
 _SKEW = 0.15  # the spread of the experts' popularity
 _QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
 
@@ -72,12 +73,16 @@ def tiled(attributes: Attributes, side: Projection, load: Load, sms: int, rates:
     piece = attributes["tile_k"] * side.weight_bytes if side.in_pieces else math.inf
     moved = expert_bytes(side) * (1 + rates.short_rows / piece) + written
     memory = load.experts * moved / (rates.memory * sms)
-    narrow = attributes["gemm"] == 1 and block_rows >> side.gated < FP8_GROUP
+    w4a8 = is_w4a8(attributes)
+    narrow = attributes["gemm"] == 1 and block_rows >> side.gated < FP8_GROUP and not w4a8
     times: Times = (
         (_join(rates, memory, on_chip) + busy / blocks / rates.tail)
         * (rates.cluster if attributes["cluster_blocks"] > 1 else 1)
         * (rates.requantize if narrow and attributes["fp8_tokens"] else 1)
     )
+    if w4a8:  # a kernel before it reads two bytes of each input, and writes one
+        rows = numpy.array(RANGES) if attributes["gemm"] == 1 else load.slots
+        times += rows * side.depth * 3 / (rates.memory * sms) + rates.sort_and_combine
     return times
 
 
@@ -104,6 +109,8 @@ def _tile_time(
         attributes["warpgroups"] * sharing * rates.decode, rates.decode_most
     )
     decoding = block_rows * side.decoding / decode_rate
+    if is_w4a8(attributes):  # decoding takes turns with the scaling, and is not hidden
+        multiplying = block_rows * tokens / rates.multiply_fp8 + decoding * _DECODING_TO_FP8
     storing = rates.tile + (block_rows >> side.gated) * tokens * 2 / rates.store
     stepping = rates.step * depth / attributes["tile_k"]
     working = depth * _join(rates, loaded / rates.l2, multiplying, decoding)

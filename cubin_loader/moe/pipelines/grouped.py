@@ -12,7 +12,7 @@ from cubin_loader.moe.pipelines.base import Pipeline
 from cubin_loader.moe.pipelines.rates import Rates
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace, table_capacity
-from cubin_loader.moe.projections import SWIZZLE, tile_sides
+from cubin_loader.moe.projections import SWIZZLE, is_w4a8, tile_sides
 from cubin_loader.moe.routing.launch import SORT_WARPS, chunks_of
 from kernel_manifest import KernelEntry
 
@@ -49,6 +49,7 @@ class _Tiles(NamedTuple):
 class Grouped(Pipeline):
     marks: ClassVar = {"sorted": True}
     own_numbers = len(Numbers._fields)
+    tokens_have_gaps: ClassVar[bool] = False  # and only GEMM1's table says where they lie
     estimate = staticmethod(cost.tiled)
 
     @staticmethod
@@ -59,8 +60,9 @@ class Grouped(Pipeline):
     def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
         if first is None:
             return {"fused_finalize": False}
-        # Only a GEMM1 that reads FP8 can also write it.
-        tokens = {} if first.attributes["fp8_tokens"] else {"fp8_tokens": False}
+        # For FP8 weights, only a GEMM1 that reads FP8 can also write it.
+        free = first.attributes["fp8_tokens"] or request.call.experts.fp8_activations
+        tokens = {} if free else {"fp8_tokens": False}
         return {"fused_finalize": bool(request.call.fuse_finalize), **tokens}
 
     @staticmethod
@@ -95,7 +97,7 @@ class Grouped(Pipeline):
         if self.regime(tokens):
             scatter = chooser.kernel(chooser.choose("scatter"))
             steps.append(self.bind(scatter, SCRATCH, sort, grid=n.chunks))
-        steps.append(self._first_gemm(workspace, n, target))
+        steps += self._first_half(chooser, workspace, n, target)
         second = self._second_gemm(workspace, n)
         if call.fuse_finalize:  # the zeros come only now, since the output may be the hidden states
             return [steps, [second]]
@@ -120,13 +122,13 @@ class Grouped(Pipeline):
     def _set_up(self, first: Kernel, workspace: Workspace, n: Numbers) -> tuple[Any, str]:
         """Keeps what `numbers` needs. Gives the sort's fields, and the encoding for GEMM1."""
         request = self.request
-        self._fp8_rows = bool(self.gemm2.attributes["fp8_tokens"])
+        self._fp8_rows = _reads_groups(self.gemm2)
         self._tiles = [self._tiles_of(kernel) for kernel in (self.gemm1, self.gemm2)]
         sort = self.sort(workspace, n.tokens, n.chunk_tokens, n.chunks) | {
             "gemm1": (workspace.table1, self._tiles[0].tokens, n.capacity1),
             "gemm2": (workspace.table2, self._tiles[1].tokens, n.capacity2),
         }
-        target = "fp8" if self.gemm1.attributes["fp8_tokens"] else request.dtype
+        target = "fp8" if _reads_groups(self.gemm1) else request.dtype
         self._converts = request.source.encoding != target
         self._first_channels, self._most_combiners = _channels_of(first), 0
         return sort, target
@@ -158,7 +160,10 @@ class Grouped(Pipeline):
             "input_scale_type": "f32" if static is None else TYPE_NAMES[static.dtype],
         }
 
-    def _first_gemm(self, workspace: Workspace, n: Numbers, target: str) -> Any:
+    def _first_half(
+        self, chooser: Chooser, workspace: Workspace, n: Numbers, target: str
+    ) -> list[Any]:
+        """GEMM1, and around it the kernels that quantize rows for W4A8."""
         request, source, hidden = self.request, self.request.source, self.request.sizes.hidden
         problem = _sorted_rows(workspace, workspace.table1, n.capacity1) | {
             "scale_rows": bool(request.call.scale_input),
@@ -181,31 +186,61 @@ class Grouped(Pipeline):
                 "token_offset": workspace.expert_rows,
                 "token_scales": (workspace.token_scales, ceil_div(hidden, FP8_GROUP), 1),
             }
+        before, after = [], []
+        if is_w4a8(self.gemm1.attributes):
+            given = (problem.get("token_offset", 0), problem["token_stride"])
+            made = (workspace.expert_rows, workspace.token_scales)
+            table = (n.capacity1, self._tiles[0].tokens, workspace.table1)
+            which = table if self.tokens_have_gaps else (n.tokens, 0, 0)
+            before = [self._quantize(chooser, tokens, (hidden, given, made, which))]
+            tokens = scales = SCRATCH
+            problem |= {"token_offset": made[0], "token_stride": 2 * hidden}
+            problem["token_scales"] = (made[1], 1, 0)
+        if is_w4a8(self.gemm2.attributes):
+            width, table = (
+                request.gemm2.depth,
+                (n.capacity2, self._tiles[1].tokens, workspace.table2),
+            )
+            in_place = (width, (0, 2 * width), (0, workspace.row_scales), table)
+            after = [self._quantize(chooser, SCRATCH, in_place)]
         tensors = {"out": SCRATCH, "token_scales": scales}
-        return self.multiply(self.gemm1, tokens, tensors, problem, request.gemm2, n.grid1)
+        gemm = self.multiply(self.gemm1, tokens, tensors, problem, request.gemm2, n.grid1)
+        return [*before, gemm, *after]
+
+    def _quantize(self, chooser: Chooser, rows: object, quantizing: tuple[object, ...]) -> Any:
+        """packs/moe/quantize_rows.cu"""
+        kernel = chooser.kernel(chooser.choose("quantize_rows", dtype=self.request.dtype))
+        grid = self.request.resident_blocks(kernel)
+        return self.bind(kernel, rows, SCRATCH, quantizing, grid=grid)
 
     def _second_gemm(self, workspace: Workspace, n: Numbers) -> Any:
         request, call, attributes = self.request, self.request.call, self.gemm2.attributes
         width, (element, size) = (
             request.gemm2.depth,
-            ("u8", 1) if self._fp8_rows else (request.dtype, 2),
+            ("u8", 1) if attributes["fp8_tokens"] else (request.dtype, 2),
         )
+        stride = width * (1 if self._fp8_rows else 2)
         combined = call.finalize and not call.fuse_finalize
         # An FP16 row could overflow before the combine weighs it, so GEMM2 applies part of that.
         weighs = call.fuse_finalize or (call.finalize and request.dtype == "f16")
         problem = _sorted_rows(workspace, workspace.table2, n.capacity2) | {
             "scale_rows": bool(weighs and not call.scale_input),
             "stream_weights": n.stays_in_l2,  # or else it slows GEMM2's writes
-            "token_stride": width * size,
+            "token_stride": stride,
             "token_scales": (workspace.row_scales, 1, workspace.rows),
             "out_offset": workspace.expert_rows if combined else 0,
         }
         tokens: object = SCRATCH
         if attributes["family"] == "hopper":
-            rows = View(SCRATCH, element, (workspace.rows, width), (width, 1))
+            rows = View(SCRATCH, element, (workspace.rows, width), (stride // size, 1))
             tokens = TensorMap(rows, (attributes["token_step"], SWIZZLE // size), SWIZZLE)
         tensors: dict[str, object] = {"out": SCRATCH if combined else OUT, "token_scales": SCRATCH}
         return self.multiply(self.gemm2, tokens, tensors, problem, None, n.grid2)
+
+
+def _reads_groups(gemm: Kernel) -> bool:
+    """Whether its tokens are FP8 with a scale for each 128, which the kernel before it makes."""
+    return bool(gemm.attributes["fp8_tokens"]) and not is_w4a8(gemm.attributes)
 
 
 def _sorted_rows(workspace: Workspace, table: Input, capacity: Input) -> dict[str, object]:

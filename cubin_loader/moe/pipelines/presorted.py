@@ -32,6 +32,7 @@ class Presorted(Grouped):
     """The caller's layout asks for it, so it is not among those that are chosen by their cost."""
 
     own_numbers = Grouped.own_numbers + len(Groups._fields)
+    tokens_have_gaps = True
 
     @staticmethod
     def regime(tokens: int) -> bool:
@@ -46,7 +47,7 @@ class Presorted(Grouped):
     def launches(
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
     ) -> list[list[Any]]:
-        sizes, fp8 = self.request.sizes, bool(self.gemm1.attributes["fp8_tokens"])
+        sizes = self.request.sizes
         n, groups = (
             Numbers(*numbers[: Grouped.own_numbers]),
             Groups(*numbers[Grouped.own_numbers :]),
@@ -55,7 +56,7 @@ class Presorted(Grouped):
         sort, target = self._set_up(first, workspace, n)
         layout = groups._asdict() | {
             "counters": self._fp8_rows * ceil_div(sizes.intermediate, FP8_GROUP),
-            "scales": fp8 * ceil_div(sizes.hidden, FP8_GROUP),
+            "scales": (target == "fp8") * ceil_div(sizes.hidden, FP8_GROUP),
             "copied_scales": workspace.token_scales,
         }
         del layout["counts"], layout["weights"], layout["weighted"]
@@ -68,7 +69,8 @@ class Presorted(Grouped):
         start = self.bind(
             first, *arguments, *self._conversion(workspace, n, target), grid=n.first_grid
         )
-        return [[start, self._first_gemm(workspace, n, target), self._second_gemm(workspace, n)]]
+        first_half = self._first_half(chooser, workspace, n, target)
+        return [[start, *first_half, self._second_gemm(workspace, n)]]
 
     def multiply(
         self, kernel: Kernel, tokens: object, tensors: Any, problem: Any, *rest: Any, **named: Any

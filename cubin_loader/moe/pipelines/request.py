@@ -98,7 +98,9 @@ class Request:
 
     def needs(self, op: str) -> dict[str, Any]:
         """The attributes of the kernels that can read these weights."""
-        tokens = {} if self._fp8 else {"fp8_tokens": False}
+        # W4A8 serves only where it is faster, so its rounding would depend on the batch.
+        w4a8 = self.call.experts.fp8_activations and not self.call.batch_invariant
+        tokens = {} if w4a8 or self.side(op).format.fp8_tokens else {"fp8_tokens": False}
         return {"dtype": self.dtype, **self.side(op).needs, **tokens}
 
     def dimensions(self, tokens: int) -> dict[str, int]:

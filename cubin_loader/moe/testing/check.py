@@ -14,11 +14,12 @@ from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.experts import Experts
-from cubin_loader.moe.formats.fp8 import FP8_GROUP
+from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_rows
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits, workspace_bytes
 from cubin_loader.moe.pipelines.request import Request
+from cubin_loader.moe.projections import is_w4a8
 from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.dispatched import Dispatch, Encoding
 from cubin_loader.moe.testing.reference import reference_experts, reference_route
@@ -66,12 +67,16 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
         for experts, given in _dispatches():
             check_dispatch(experts, given, pack=pack, force=(kernel.name,))
         return
+    if kernel.op == "quantize_rows":
+        _check_quantized_rows(pack, kernel)
+        return
     if kernel.op in _FIRST_OPS:
         counts = (3, 5) if is_direct(kernel) else (3, 16, 2500)
         check_placement(kernel.op, counts, pack=pack, force=(kernel.name,))
     attributes, force = kernel.attributes, [kernel.name]
     fused, fp8 = bool(attributes.get("fused_finalize")), bool(attributes.get("fp8_tokens"))
-    if attributes.get("weights") == "fp8" and not fp8:  # so that neither GEMM takes FP8 activations
+    # So that both GEMMs take FP8 activations, or neither.
+    if is_w4a8(attributes) or (attributes.get("weights") == "fp8" and not fp8):
         force = [kernel.name.replace(kernel.op, op, 1) for op in ("gemm1", "gemm2")]
     for label, tokens, experts, routing, states in _cases(kernel):
         out = torch.randn(tokens, experts.sizes.hidden, dtype=experts.sizes.dtype, device="cuda")
@@ -184,22 +189,35 @@ def _dispatches() -> Iterator[tuple[Experts, Dispatch]]:
         yield experts, Dispatch.random(experts, counts.tolist(), (3 * count,))
 
 
+def _check_quantized_rows(pack: Pack, entry: KernelEntry) -> None:
+    """Bit for bit, in place, with each size of team. W4A8's GEMMs check it with a table."""
+    kernel, dtype = pack.select(entry.op, name=entry.name), _DTYPES[str(entry.attributes["dtype"])]
+    for width in (16, 528, 1040, 2880, 7168, 16384):
+        x = (torch.randn(77, width, device="cuda") * torch.arange(77).cuda()[:, None]).to(dtype)
+        workspace = torch.cat([x.view(torch.uint8).flatten(), x.new_zeros(154).view(torch.uint8)])
+        quantizing = (width, (0, 2 * width), (0, x.nbytes), (len(x), 0, 0))
+        kernel.launch(workspace, workspace, quantizing, grid=5)
+        codes, scales = quantize_rows(x)
+        dealt = codes.view(torch.uint8).view(len(x), -1, 2, 8).mT.flatten(1)
+        if not (
+            torch.equal(workspace[: x.nbytes].view(len(x), -1)[:, :width], dealt)
+            and torch.equal(workspace[x.nbytes :].view(torch.float32), scales[:, 0])
+        ):
+            raise AssertionError(f"rows of {width} have other codes or scales than they should")
+
+
 def scheme_for(kernel: KernelEntry) -> tuple[str | None, int]:
     """A scheme whose weights this kernel reads, and the step that their sizes come in."""
     if not (kind := FORMATS.get(str(kernel.attributes.get("weights")).removesuffix("_rows"))):
         return None, 8
     steps, group = kind.schemes, int(kernel.attributes.get("scale_group", 1))
-    group = FP8_GROUP if _is_w4a8(kernel) else group
+    group = FP8_GROUP if is_w4a8(kernel.attributes) else group
     scheme = next(scheme for scheme in steps if steps[scheme] % group == 0)
     return scheme, max(kind.size_step, kind.schemes[scheme])
 
 
 def is_direct(kernel: KernelEntry) -> bool:
     return kernel.attributes.get("sorted") is False
-
-
-def _is_w4a8(kernel: KernelEntry) -> bool:
-    return bool(kernel.attributes.get("fp8_tokens") and kernel.attributes.get("packing"))
 
 
 def _cases(kernel: KernelEntry) -> Iterator[Case]:
@@ -249,7 +267,7 @@ def _readable_by(kernel: KernelEntry) -> list[Case]:
     if weights.endswith("_rows"):
         return foreign_layers(dtype, scheme)
     cases = _layers(dtype, scheme, step)
-    if _is_w4a8(kernel):
+    if is_w4a8(kernel.attributes):
         return [
             case._replace(experts=replace(case.experts, fp8_activations=True)) for case in cases
         ]
@@ -322,6 +340,8 @@ def _layers(dtype: torch.dtype, scheme: str | None, step: int) -> list[Case]:
         cases += [
             Case("padded", 400, padded, top2),
             Case("FP8 hidden states", 400, layer(4, 384, 256), top2, "fp8"),
+            Case("long rows", 70, layer(2, 7168, 256), top2),
+            Case("longest rows", 70, layer(2, 256, 16384), top2),
         ]
     if scheme == "fp8_block":
         cases += [

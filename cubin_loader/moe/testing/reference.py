@@ -12,7 +12,7 @@ from cubin_loader.moe.call import Call
 from cubin_loader.moe.conversion import converted, real_terms
 from cubin_loader.moe.experts import Experts, Weights
 from cubin_loader.moe.formats.base import E4M3
-from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups
+from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups, quantize_rows
 from cubin_loader.moe.formats.int4 import Int4
 from cubin_loader.moe.formats.packing import Prepared
 from cubin_loader.moe.formats.states import QuantizedStates, States
@@ -142,7 +142,9 @@ def reference_experts(
     x = given[:, :hidden].float()
     fp8_states = None
     if fp8_activations:
-        if isinstance(hidden_states, QuantizedStates) and hidden_states.format == "fp8":
+        if experts.fp8_activations:  # quantized states pass through 16 bits
+            fp8_states = _to_fp8(x.to(experts.sizes.dtype), experts.gate_up, slice(None))
+        elif isinstance(hidden_states, QuantizedStates) and hidden_states.format == "fp8":
             fp8_states = hidden_states
         else:
             fp8_states = _to_fp8(x, experts.gate_up, slice(None))
@@ -206,6 +208,8 @@ def _dense(weights: Weights, expert: int) -> Tensor:
 
 def _to_fp8(rows: Tensor, weights: Weights, experts: int | slice) -> QuantizedStates:
     """Experts that share an input share the largest of their static scales."""
+    if isinstance(weights, Prepared):
+        return QuantizedStates("fp8", *quantize_rows(rows))
     static = weights.input_scale if isinstance(weights, Quantized) else None
     codes, scale = quantize_groups(rows, None if static is None else static[experts].max())
     return QuantizedStates("fp8", codes, scale)

@@ -22,6 +22,10 @@ enum class Scaling {
   steps,  // one for each weight row and 128 of K
 };
 
+// Whether a kernel multiplies FP8 tokens by weights that have their scales among their codes. Its
+// format then has an Fp8Slab<C>, and quantize_rows.cu makes its tokens.
+template <class C> constexpr bool W4A8 = C::FP8_TOKENS && C::Format::SCALING != Scaling::steps;
+
 struct FormatDefaults {
   static constexpr Scaling SCALING = Scaling::none;
   static constexpr float GAIN = 1;         // decoded weights are this many times too small

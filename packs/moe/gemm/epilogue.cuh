@@ -11,7 +11,7 @@ template <class C> class Epilogue {
   using Format = typename C::Format;
   static constexpr bool GEMM1 = C::GEMM1, TRANSPOSED = C::TRANSPOSED;
   static constexpr int TILE_N = C::TILE_N, GROUP_M = C::GROUP_M, M_BLOCKS = C::M_BLOCKS;
-  static constexpr bool REQUANTIZES = GEMM1 && C::FP8_TOKENS;
+  static constexpr bool REQUANTIZES = GEMM1 && C::FP8_TOKENS && !W4A8<C>;
   static constexpr bool SCALES_ROWS = Format::SCALING == Scaling::rows;
   static constexpr bool WEIGHS_EARLY = !GEMM1 && !C::FUSED_FINALIZE && SPLITS_WEIGHTS<T>;
 

@@ -2,6 +2,7 @@
 // multiply. The weight format, the orientation and the epilogue are parts of this one skeleton.
 #include "formats/all.cuh"
 #include "hopper/fp8.cuh"
+#include "hopper/fp8_from_registers.cuh"
 #include "hopper/fp8_transposed.cuh"
 #include "hopper/from_registers.cuh"
 #include "hopper/from_shared.cuh"
@@ -25,7 +26,9 @@ template <class C> struct Registers {
 // Runs a tile's K loop on the first N columns, from row `m` of the M side.
 template <class C, int N>
 __device__ void multiply(Accumulators<C>& acc, Ring<C>& ring, const Problem& problem, int m) {
-  if constexpr (C::FP8_TOKENS && C::TRANSPOSED) {
+  if constexpr (W4A8<C>) {
+    multiply_fp8_from_registers<C, N>(acc, ring, problem, m);
+  } else if constexpr (C::FP8_TOKENS && C::TRANSPOSED) {
     multiply_fp8_transposed<C, N>(acc, ring, problem, m);
   } else if constexpr (C::FP8_TOKENS) {
     multiply_fp8<C, N>(acc, ring, problem, m);

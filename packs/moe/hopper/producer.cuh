@@ -23,11 +23,47 @@ template <class C, int THREADS> class FormatScales {
   typename C::Format::template ScaleCopier<C, THREADS> copier_;
 };
 
+// The same for W4A8, where each token has one scale. They come with the last stage.
+template <class C, int THREADS> class RowScales {
+ public:
+  __device__ RowScales(const Problem& problem, const Tensors& tensors, const Tile& tile, int thread)
+      : problem_(problem), tensors_(tensors), thread_(thread) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const int row = pass * THREADS + thread;
+      tokens_[pass] = row < tile.rows ? token_of<C>(problem, tensors.workspace, tile, row) : 0;
+    }
+  }
+
+  __device__ void copy(const Ring<C>& ring, int k_step) const {
+    if (k_step == C::k_steps(problem_) - 1) {
+      const float* scales = at_offset<float>(tensors_.token_scales, problem_.token_scales.offset);
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        if (const int row = pass * THREADS + thread_; row < C::TILE_TOKENS) {
+          copy_word(ring.scales(0) + (C::WEIGHT_ROWS + row) * 4, scales + tokens_[pass]);
+        }
+      }
+    }
+    ring.full().arrive_when_copies_land();
+  }
+
+ private:
+  static constexpr int PASSES = ceil_div(C::TILE_TOKENS, THREADS);
+
+  const Problem& problem_;
+  const Tensors& tensors_;
+  int thread_;
+  unsigned tokens_[PASSES];
+};
+
 // Calls `body<Scales>()` with the class by which THREADS threads bring this problem's scales.
 template <class C, int THREADS, class Body>
 __device__ void with_scales(const Problem& problem, const Tensors& tensors, Body body) {
   if constexpr (!C::FP8_TOKENS) {
     body.template operator()<FormatScales<C, THREADS>>();
+  } else if constexpr (W4A8<C>) {
+    body.template operator()<RowScales<C, THREADS>>();
   } else if (converts_scales(problem, tensors) || !tensors.token_scales) {
     body.template operator()<Fp8Scales<C, THREADS, true>>();
   } else {

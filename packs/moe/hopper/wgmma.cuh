@@ -56,6 +56,11 @@ template <int N> struct Wgmma;
       uint32_t r[5] = {};                                                                       \
       WGMMA(N, "k32.f32.e4m3.e4m3", "%0", "");                                                  \
     }                                                                                           \
+    __device__ static void run_fp8(float (*d)[4], const uint32_t* f, uint64_t b, int add) {     \
+      uint64_t a = 0;                                                                           \
+      uint32_t r[5] = {f[0], f[1], f[2], f[3]};                                                 \
+      WGMMA(N, "k32.f32.e4m3.e4m3", "{%3, %4, %5, %6}", "");                                    \
+    }                                                                                           \
   };
 
 FOR_EACH_WIDTH(DEFINE_WIDTH)

@@ -114,6 +114,31 @@ template <class Codes> class Units : public FormatDefaults {
     }
   }
 
+  // For W4A8: a thread's share of two units, which have the same scales. A byte of its codes has
+  // one of each of its two rows, and the tokens' channels are in the order of those bytes.
+  template <class C> class Fp8Slab {
+   public:
+    static constexpr float GAIN = Codes::FP8_GAIN;
+
+    __device__ Fp8Slab(uint32_t stage, int block, int slab) {
+      const uint32_t first = stage + (block * C::SLABS + slab) * 2 * UNIT;
+      const int thread = block_thread<C>();
+      read_words<4>(codes_, first + thread * 16);
+      read_words<4>(codes_ + 4, first + UNIT + thread * 16);
+      read_words<1>(&scales_, first + CODES + thread / 4 * (SCALES / 32));
+    }
+
+    __device__ float2 scales() const { return unpack_pair<T>(scales_); }
+
+    __device__ void decode(Fragment& a, int k) const {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) a[j] = Codes::to_fp8(codes_[2 * k + j / 2], j % 2);
+    }
+
+   private:
+    uint32_t codes_[8], scales_;
+  };
+
  private:
   // Gives the word of zero points. Three words are not aligned for any wider read.
   __device__ static uint32_t read_with_zeros(uint32_t (&scales)[2], uint32_t address) {

@@ -21,6 +21,12 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t picks) {
   return word;
 }
 
+inline uint32_t __vabsdiffu4(uint32_t a, uint32_t b) {
+  uint32_t word = 0;
+  for (int i = 0; i < 32; i += 8) word |= std::abs(int(a >> i & 255) - int(b >> i & 255)) << i;
+  return word;
+}
+
 template <class T> struct Pairs {
   static constexpr int MANTISSA = is_bf16<T> ? 7 : 10, BIAS = is_bf16<T> ? 127 : 15;
 
@@ -59,3 +65,11 @@ template <class T> struct Pairs {
     return std::signbit(x) << 15 | std::min(((power + BIAS - 1) << MANTISSA) + steps, INFINITE);
   }
 };
+
+struct float2 {
+  float x, y;
+};
+
+template <class T> float2 unpack_pair(uint32_t pair) {
+  return {float(Pairs<T>::value(pair)), float(Pairs<T>::value(pair >> 16))};
+}
