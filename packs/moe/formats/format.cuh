@@ -7,6 +7,7 @@
 //   TileCopier<C, n>  n threads do so by cp.async, for the portable kernels.
 //   StripCopier<C>    A warp copies a strip's stage, if the format has direct kernels.
 //   decode<C>         A warp turns its 16 rows of one slab into four fragments.
+//   fetch<C>          Optional: the reads of `decode` alone, as a `Fetched` that it also takes.
 //
 // and the members of FormatDefaults. Formats that lie alike take their loaders from layouts/.
 #pragma once

@@ -6,38 +6,58 @@
 
 namespace hopper {
 
-// Each 64 rows of a slab are decoded while the wgmmas of those before them run.
+// Calls `body<0>()` to `body<COUNT - 1>()`. As a loop, it would not always be unrolled.
+template <int COUNT, class Body> __device__ __forceinline__ void in_order(Body body) {
+  if constexpr (COUNT > 1) in_order<COUNT - 1>(body);
+  body.template operator()<COUNT - 1>();
+}
+
+// Each 64 rows of a slab are decoded while the wgmmas of those before them run. A warp is held at
+// each of those until its registers have been taken. So where the format allows, the codes are read
+// one turn early, and ptxas puts their decoding between the wgmmas and not after them.
 template <class C, int N>
 __device__ void multiply_from_registers(Accumulators<C>& acc, Ring<C>& ring, const Problem& problem,
                                         int m) {
   static_assert(C::TRANSPOSED, "only wgmma's A operand can come from registers");
+  using Format = typename C::Format;
+  constexpr bool EARLY = requires { typename Format::Fetched; };
+  constexpr int TURNS = C::SLABS * C::M_BLOCKS;
   const int k_steps = C::k_steps(problem);
+  const auto fetch = [&](int turn) {
+    const int block = m / 64 + turn % C::M_BLOCKS, slab = turn / C::M_BLOCKS;
+    if constexpr (EARLY) return Format::template fetch<C>(ring.weights(), block, slab);
+    else return 0;
+  };
   int step = 0;
 #pragma unroll 1
   do {
     ring.wait_until_full();
+    auto next = fetch(0);
     if (C::GEMM1) fence_async_proxy();
     const uint64_t b = operand_at(ring.tokens());
-#pragma unroll
-    for (int slab = 0; slab < C::SLABS; ++slab) {
-#pragma unroll
-      for (int i = 0; i < C::M_BLOCKS; ++i) {
-        Fragment a[4];
-        C::Format::template decode<C>(a, problem, ring.weights(), m / 64 + i, slab);
-#pragma unroll
-        for (int k = 0; k < 4; ++k) {
-          asm volatile("" : "+r"(a[k][0]), "+r"(a[k][1]), "+r"(a[k][2]), "+r"(a[k][3]));
-        }
-        wgmma_begin();
-#pragma unroll
-        for (int k = 0; k < 4; ++k) {
-          Wgmma<N>::template run<typename C::T>(
-              acc[i], a[k], b + slab * C::TOKEN_SLAB / 16 + k * 2, slab + k > 0 ? 1 : step);
-        }
-        wgmma_commit();
-        if (slab * C::M_BLOCKS + i + 1 < C::SLABS * C::M_BLOCKS) wgmma_wait<1>();
+    in_order<TURNS>([&]<int TURN>() {
+      constexpr int SLAB = TURN / C::M_BLOCKS, BLOCK = TURN % C::M_BLOCKS;
+      Fragment a[4];
+      if constexpr (EARLY) {
+        const auto fetched = next;
+        if constexpr (TURN + 1 < TURNS) next = fetch(TURN + 1);
+        Format::decode(a, fetched);
+      } else {
+        Format::template decode<C>(a, problem, ring.weights(), m / 64 + BLOCK, SLAB);
       }
-    }
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        asm volatile("" : "+r"(a[k][0]), "+r"(a[k][1]), "+r"(a[k][2]), "+r"(a[k][3]));
+      }
+      wgmma_begin();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        Wgmma<N>::template run<typename C::T>(
+            acc[BLOCK], a[k], b + SLAB * C::TOKEN_SLAB / 16 + k * 2, SLAB + k > 0 ? 1 : step);
+      }
+      wgmma_commit();
+      if constexpr (TURN + 1 < TURNS) wgmma_wait<1>();
+    });
     wgmma_wait<0>();
     ring.release();
     ring.advance();

@@ -88,30 +88,44 @@ template <class Codes> class Units : public FormatDefaults {
     }
   };
 
-  template <class C>
-  __device__ static void decode(Fragment (&a)[4], const Problem&, uint32_t stage, int block,
-                                int slab) {
+  // A thread's share of a unit, as it lies.
+  struct Fetched {
+    uint32_t codes[4 * PLANES], scales[2], zeros;
+  };
+
+  template <class C> __device__ static Fetched fetch(uint32_t stage, int block, int slab) {
     constexpr bool WHOLE = C::WEIGHT_ROWS != STRIP;
     const uint32_t unit = stage + (WHOLE ? (block * C::SLABS + slab) * UNIT : slab * (CODES / 4));
     const uint32_t rest = WHOLE ? unit + CODES : stage + (C::SLABS * CODES + slab * SCALES) / 4;
     const int thread = block_thread<C>();
-    uint32_t codes[4 * PLANES], scales[2];
-    read_words<4>(codes, unit + thread * 16);
+    Fetched fetched;
+    read_words<4>(fetched.codes, unit + thread * 16);
     if constexpr (PLANES == 2) {
-      read_words<4>(codes + 4, unit + thread * 16 + (WHOLE ? PLANE : PLANE / 4));
+      read_words<4>(fetched.codes + 4, unit + thread * 16 + (WHOLE ? PLANE : PLANE / 4));
     }
     const uint32_t own = rest + thread / 4 * (SCALES / 32);
     if constexpr (Codes::ZERO_POINTS) {
-      const uint32_t zeros = read_with_zeros(scales, own);
-      decode_slab<Codes>(a, scales, [&](int k, int j) {
-        return Codes::from_unit(codes[k], j, zeros, k * 16 / Codes::GROUP);
-      });
+      fetched.zeros = read_with_zeros(fetched.scales, own);
     } else {
-      read_words<SCALES / 128>(scales, own);
-      decode_slab<Codes>(a, scales, [&](int k, int j) {
-        return Codes::from_unit(codes[j * PLANES / 4 * 4 + k], j);
-      });
+      read_words<SCALES / 128>(fetched.scales, own);
     }
+    return fetched;
+  }
+
+  __device__ static void decode(Fragment (&a)[4], const Fetched& fetched) {
+    decode_slab<Codes>(a, fetched.scales, [&](int k, int j) {
+      if constexpr (Codes::ZERO_POINTS) {
+        return Codes::from_unit(fetched.codes[k], j, fetched.zeros, k * 16 / Codes::GROUP);
+      } else {
+        return Codes::from_unit(fetched.codes[j * PLANES / 4 * 4 + k], j);
+      }
+    });
+  }
+
+  template <class C>
+  __device__ static void decode(Fragment (&a)[4], const Problem&, uint32_t stage, int block,
+                                int slab) {
+    decode(a, fetch<C>(stage, block, slab));
   }
 
   // For W4A8: a thread's share of two units, which have the same scales. A byte of its codes has
