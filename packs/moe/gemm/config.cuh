@@ -35,10 +35,12 @@ template <int MULTIPLYING, int RING, int PER_SM, int TOGETHER> struct Blocks {
   static constexpr int CLUSTER = TOGETHER;  // its blocks share weights where they can
 };
 
-// A GEMM on sorted rows, on Hopper or elsewhere.
-template <class Product, class Tiles, class Blocks, bool FINALIZE>
+// A GEMM on sorted rows, on Hopper or elsewhere. Given HANDOVER_STAGES, GEMM2 makes do with those.
+// A whole tile's results then fit beside them, for spare warps to store.
+template <class Product, class Tiles, class Blocks, bool FINALIZE, int HANDOVER_STAGES = 0>
 struct Grouped : Product, Tiles, Blocks {
-  static constexpr bool FUSED_FINALIZE = FINALIZE;
+  static constexpr bool FUSED_FINALIZE = FINALIZE, HANDS_OVER = !Product::GEMM1 && HANDOVER_STAGES;
+  static constexpr int STAGES = HANDS_OVER ? HANDOVER_STAGES : Blocks::STAGES;
   static constexpr int GROUP_M = Tiles::TILE_M / Blocks::WARPGROUPS, M_BLOCKS = GROUP_M / 64;
   static_assert(GROUP_M % 64 == 0 && !(Product::GEMM1 && FINALIZE));
 

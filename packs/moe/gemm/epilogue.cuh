@@ -17,7 +17,8 @@ template <class C> class Epilogue {
 
   // Results pass through shared memory, PASS_N of N at a time, so that they leave in whole lines.
   // Unless the tile is transposed, a warp has whole rows, and takes eight of them at a time.
-  static constexpr int PASS_N = smaller(TILE_N, TRANSPOSED ? 32 : GEMM1 ? 256 : 128);
+  static constexpr int PASS_N =
+      C::HANDS_OVER ? TILE_N : smaller(TILE_N, TRANSPOSED ? 32 : GEMM1 ? 256 : 128);
   static constexpr int PASS_TOKENS = TRANSPOSED ? PASS_N : 4 * 8;
   static constexpr int PASS_CHUNKS = (TRANSPOSED ? GROUP_M : PASS_N) / (GEMM1 ? 16 : 8);
   static constexpr int PITCH = (PASS_CHUNKS + 1) * 16;  // odd in chunks: no bank conflicts
@@ -64,6 +65,7 @@ template <class C> class Epilogue {
 
   __device__ void run(Accumulators<C>& acc) {
     if (rows_ <= 0) return;
+    if constexpr (C::HANDS_OVER) meet(EMPTY, true);
     if constexpr (SCALES_ROWS || Format::GAIN != 1) apply_row_scales(acc);
     if (WEIGHS_EARLY && problem_.scale_rows && !tensors_.bias) {
       weigh_and_bias<false>(acc);
@@ -76,6 +78,8 @@ template <class C> class Epilogue {
       if constexpr (REQUANTIZES) {
         if (problem_.requantize.wanted && !requantizes_at_once()) count_channels();
       }
+    } else if constexpr (C::HANDS_OVER) {
+      hand_over(acc);
     } else {
       store(acc, 1, 0, [](float* first, float* second) {
         return uint2{pack_pair<T>(first[0], first[1]), pack_pair<T>(second[0], second[1])};
@@ -83,7 +87,65 @@ template <class C> class Epilogue {
     }
   }
 
+  // If HANDS_OVER, a spare warp calls this for each of the warpgroup's tiles. It stores the results
+  // while the warpgroup multiplies the next one.
+  __device__ void take_over() const {
+    constexpr int SWEEP = 32 / PASS_CHUNKS, BATCH = 4;
+    static_assert(TILE_N % (BATCH * SWEEP) == 0);
+    if (rows_ <= 0) return;
+    meet(EMPTY, false);
+    const int own = thread_ % 32 / PASS_CHUNKS, chunk = thread_ % PASS_CHUNKS;
+    const int channel = first_weight_row_ + chunk * 8;
+    const int rows = channel < problem_.channels ? rows_ - own : 0;
+    const uint32_t from = shared_address(staging_) + own * PITCH + chunk * 16;
+    T* out = at_offset<T>(tensors_.out, problem_.out_offset) +
+             int64_t{first_row_ + own} * problem_.channels + channel;
+    meet(FULL, true);
+#pragma unroll 1
+    for (int first = 0; first < rows_; first += BATCH * SWEEP) {
+      uint4 bits[BATCH];
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) read_words<4>(&bits[b].x, from + (first + b * SWEEP) * PITCH);
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b, out += SWEEP * problem_.channels) {
+        if (first + b * SWEEP < rows) *reinterpret_cast<uint4*>(out) = bits[b];
+      }
+    }
+    __syncwarp();
+  }
+
  private:
+  // The barriers between a warpgroup and its spare warp, after those that ptx.cuh uses.
+  static constexpr int EMPTY = 4, FULL = EMPTY + C::WARPGROUPS;
+
+  __device__ void meet(int barrier, bool waits) const {
+    barrier += warpgroup_;
+    if (waits) asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(WARPGROUP + 32) : "memory");
+    else asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(WARPGROUP + 32) : "memory");
+  }
+
+  // Stages 16 tokens by 16 channels at a time.
+  __device__ void hand_over(const Accumulators<C>& acc) const {
+    static_assert(TRANSPOSED && !C::FUSED_FINALIZE && TILE_N % 16 == 0);
+    if (tensors_.bias || problem_.scale_rows) sync();  // those lay where the results will
+    const int lane = thread() % 32, token = lane / 16 * 8 + lane % 8;
+    const uint32_t own =
+        shared_address(staging_) + token * PITCH + thread() / 32 * 32 + lane / 8 % 2 * 16;
+#pragma unroll
+    for (int j = 0; j < TILE_N / 8; j += 2) {
+      if (8 * j >= rows_) continue;
+#pragma unroll
+      for (int i = 0; i < M_BLOCKS; ++i) {
+        const float *a = acc[i][j], *b = acc[i][j + 1];
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(own + 8 * j * PITCH + i * 128), "r"(pack_pair<T>(a[0], a[1])),
+                     "r"(pack_pair<T>(a[2], a[3])), "r"(pack_pair<T>(b[0], b[1])),
+                     "r"(pack_pair<T>(b[2], b[3])) : "memory");
+      }
+    }
+    meet(FULL, false);
+  }
+
   __device__ int thread() const { return thread_; }
 
   __device__ int slot_of(int token) const {

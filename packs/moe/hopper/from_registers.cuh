@@ -7,8 +7,8 @@
 namespace hopper {
 
 // Calls `body<0>()` to `body<COUNT - 1>()`. As a loop, it would not always be unrolled.
-template <int COUNT, class Body> __device__ __forceinline__ void in_order(Body body) {
-  if constexpr (COUNT > 1) in_order<COUNT - 1>(body);
+template <int COUNT, class Body> __device__ __forceinline__ void unrolled(Body body) {
+  if constexpr (COUNT > 1) unrolled<COUNT - 1>(body);
   body.template operator()<COUNT - 1>();
 }
 
@@ -35,7 +35,7 @@ __device__ void multiply_from_registers(Accumulators<C>& acc, Ring<C>& ring, con
     auto next = fetch(0);
     if (C::GEMM1) fence_async_proxy();
     const uint64_t b = operand_at(ring.tokens());
-    in_order<TURNS>([&]<int TURN>() {
+    unrolled<TURNS>([&]<int TURN>() {
       constexpr int SLAB = TURN / C::M_BLOCKS, BLOCK = TURN % C::M_BLOCKS;
       Fragment a[4];
       if constexpr (EARLY) {

@@ -64,6 +64,21 @@ __device__ void consume(const Problem& problem, const Tensors& tensors, Ring<C> 
   }
 }
 
+// The producer's last two warps, one for each warpgroup. The others return false.
+template <class C>
+__device__ bool store_for_consumers(const Problem& problem, const Tensors& tensors, char* shared) {
+  if constexpr (C::HANDS_OVER) {
+    static_assert(!C::GEMM1 && !SCALE_THREADS<C> && C::WARPGROUPS == 2, "they must be spare");
+    const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x % WARPGROUP / 32, 0) - 2;
+    if (warpgroup < 0) return false;
+    Schedule<C> schedule(problem, tensors.workspace);
+    for (Tile tile; schedule.next(tile);) {
+      Epilogue<C>(problem, tensors, shared + Memory<C>::STAGING, warpgroup, tile).take_over();
+    }
+  }
+  return C::HANDS_OVER;
+}
+
 template <class C> using Tokens = std::conditional_t<C::GEMM1, const void*, CUtensorMap>;
 
 template <class C>
@@ -82,7 +97,9 @@ __device__ void run(const CUtensorMap& weights, const Tokens<C>& tokens, const T
 
   if (warpgroup == C::WARPGROUPS) {
     if constexpr (Registers<C>::REBALANCE) give_up_registers<Registers<C>::PRODUCER>();
-    produce(weights, tokens, problem, tensors, ring);
+    if (!store_for_consumers<C>(problem, tensors, shared)) {
+      produce(weights, tokens, problem, tensors, ring);
+    }
     if (C::CLUSTER > 1) sync_cluster();  // the other block still arrives on this one's barriers
   } else {
     if constexpr (Registers<C>::REBALANCE) take_registers<Registers<C>::CONSUMER>();
