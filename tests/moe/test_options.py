@@ -123,8 +123,9 @@ def test_every_field_changes_the_launch(launches):
         expert_map=torch.arange(16, dtype=torch.int32),
         shared_experts=1,
         identity_experts=2,
+        fp8_activations=False,  # only INT4 takes it; see test_w4a8.py
     )
-    del weights["dtype"]
+    del weights["dtype"], weights["fp8_activations"]
     weights |= {n: dataclasses.replace(experts, activation=a) for n, a in activations.items()}
     weights["gated"] = dataclasses.replace(
         experts, activation=Activation.ungated("silu"), intermediate_size=64

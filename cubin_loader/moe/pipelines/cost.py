@@ -29,6 +29,7 @@ RANGES = sorted(
 )
 
 _DECODING_TO_FP8 = 0.2  # what it adds to the multiplying, against decoding to 16 bits
+_WIDEST_PART, _IN_TWO_PARTS = 128, 1.1  # W4A8 multiplies more tokens than that in two parts
 _SKEW = 0.15  # the spread of the experts' popularity
 _QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
 
@@ -110,7 +111,8 @@ def _tile_time(
     )
     decoding = block_rows * side.decoding / decode_rate
     if is_w4a8(attributes):  # decoding takes turns with the scaling, and is not hidden
-        multiplying = block_rows * tokens / rates.multiply_fp8 + decoding * _DECODING_TO_FP8
+        rate = rates.multiply_fp8 / (_IN_TWO_PARTS if block_tokens > _WIDEST_PART else 1)
+        multiplying = block_rows * tokens / rate + decoding * _DECODING_TO_FP8
     storing = rates.tile + (block_rows >> side.gated) * tokens * 2 / rates.store
     stepping = rates.step * depth / attributes["tile_k"]
     working = depth * _join(rates, loaded / rates.l2, multiplying, decoding)
