@@ -6,6 +6,7 @@ from support import on_cpu
 
 from cubin_loader import open_pack
 from cubin_loader.moe import arguments, dispatch, kernels
+from cubin_loader.moe.testing.twins import rules_like
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,11 @@ def portable_pack(tmp_path):
     return open_pack("moe", quirks=rules)
 
 
-@pytest.fixture(params=["default", "portable"])
-def pack(request):
-    return request.getfixturevalue("portable_pack") if request.param == "portable" else None
+@pytest.fixture(params=[None, "8.0", "8.9"], ids=["default", "like 8.0", "like 8.9"])
+def pack(request, tmp_path):
+    """The first twins have the larger shared memory, and the second the FP8 tokens."""
+    if request.param is None:
+        return None
+    rules = tmp_path / "twins.json"
+    rules.write_text(rules_like(kernels.default_pack().manifest, request.param))
+    return open_pack("moe", quirks=rules)

@@ -115,9 +115,10 @@ def test_bad_arguments(posing, changes, message):
 
 
 @pytest.mark.recorded
-def test_which_experts_take_fp8(posing, portable_pack):
+@pytest.mark.parametrize(("pack", "native"), [("8.0", False), ("8.9", True)], indirect=["pack"])
+def test_which_experts_take_fp8(posing, pack, native):
     fp8, int4 = (random_experts(4, 256, 128, device="cpu", scheme=s) for s in ("fp8_block", "int4"))
-    assert takes_fp8(fp8) and not takes_fp8(fp8, portable_pack) and not takes_fp8(int4)
+    assert takes_fp8(fp8) and takes_fp8(fp8, pack) == native and not takes_fp8(int4)
 
 
 @pytest.mark.recorded

@@ -10,6 +10,7 @@ from support.layers import inputs
 from cubin_loader import moe
 from cubin_loader.moe import Activation, Experts, Quantized, Routing
 from cubin_loader.moe.conversion import converted
+from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.formats.foreign import row_order
 from cubin_loader.moe.molds import molded
 from cubin_loader.moe.projections import projection
@@ -127,7 +128,7 @@ def test_what_copies_a_tensor_is_made_at_each_call():
 
 def faults(label, experts, pack, counts=(1, 9, 150, 1300)):
     """Each count of tokens at which the layer is wrong."""
-    fp8 = getattr(experts.down, "format", None) == "fp8" and not pack
+    fp8 = takes_fp8(experts, pack)
     for tokens in counts:
         batch = (*inputs(tokens, experts), experts, TOP2)
         error = row_error(moe.fused_moe(*batch, pack=pack), moe.reference(*batch))

@@ -134,7 +134,8 @@ def test_every_format_resolves_on_every_gpu(scheme, dtype, portable_pack):
     for gpu in ("8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0"):
         gemms = [k.attributes for k in kernels_for(experts, gpu) if "family" in k.attributes]
         assert {a["weights"] for a in gemms} == {experts.down.format}
-        assert {a["fp8_tokens"] for a in gemms} == {gpu == "9.0" and scheme not in PREPARED}
+        native = gpu not in ("8.0", "8.6") and scheme not in PREPARED
+        assert {a["fp8_tokens"] for a in gemms} == {native}
     assert kernels_for(experts, pack=portable_pack)[1].attributes["family"] == "portable"
 
 

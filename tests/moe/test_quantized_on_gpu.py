@@ -9,7 +9,7 @@ from support.layers import METHODS, MODELS, inputs
 from cubin_loader import gpu_of, moe, open_pack
 from cubin_loader.moe import Activation, Experts, Quantized, QuantizedStates, Routing
 from cubin_loader.moe.call import Call
-from cubin_loader.moe.execution import plan_for
+from cubin_loader.moe.execution import plan_for, takes_fp8
 from cubin_loader.moe.testing.check import FP8_TOLERANCE, TOLERANCE, row_error
 from cubin_loader.moe.testing.samples import random_experts, random_states
 
@@ -25,12 +25,11 @@ UNROUNDED_FP8_TOLERANCE = 0.06
 def agrees(x, logits, experts, routing, pack=None, **options):
     out = moe.fused_moe(x, logits, experts, routing, pack=pack, **options)
     error = row_error(out, moe.reference(x, logits, experts, routing))
-    if isinstance(experts.gate_up, Quantized) and gpu_of().capability == (9, 0) and not pack:
+    if takes_fp8(experts, pack):
         assert error < UNROUNDED_FP8_TOLERANCE
-        direct = (
-            len(out) > 0 and plan_for(Call(x, experts, logits, routing), 0).marks["sorted"] is False
-        )
-        rounded = moe.reference(x, logits, experts, routing, fp8_activations=True, fp32_sums=direct)
+        call = Call(x, experts, logits, routing, pack=pack)
+        exact = len(out) > 0 and plan_for(call, 0).gemm1.attributes["family"] != "hopper"
+        rounded = moe.reference(x, logits, experts, routing, fp8_activations=True, fp32_sums=exact)
         assert row_error(out, rounded) < FP8_TOLERANCE
     else:
         assert error < TOLERANCE

@@ -11,6 +11,8 @@ from support.layers import function_of, inputs
 
 from cubin_loader import NoKernelError, moe, open_pack
 from cubin_loader.moe import Activation, Routing
+from cubin_loader.moe.execution import takes_fp8
+from cubin_loader.moe.kernels import default_pack
 from cubin_loader.moe.pipelines.workspace import UNSORTED_SLOTS
 from cubin_loader.moe.testing.check import FP8_TOLERANCE, TOLERANCE, row_error
 from cubin_loader.moe.testing.samples import random_experts
@@ -166,9 +168,12 @@ def test_a_tokens_bits_depend_on_no_batch_and_no_tile(scheme, dtype, pack):
     for tokens in (1, 2, 4, 5, 16, 17, 100, 700):
         some = torch.randperm(3000, device="cuda")[:tokens]
         assert torch.equal(layer(x[some], logits[some], batch_invariant=True), expected[some])
-    family = [
-        t for t in moe.tactics(experts, 700, 4, pack=pack) if pack or "portable" not in str(t)
-    ]
+    kernels = (pack or default_pack()).manifest.kernels
+    kinds = {k.name: (k.attributes.get("family"), k.attributes.get("fp8_tokens")) for k in kernels}
+    usual = ("portable" if pack else "hopper", takes_fp8(experts, pack))
+    tactics = moe.tactics(experts, 700, 4, pack=pack)
+    family = [pair for pair in tactics if {kinds[name] for name in pair} == {usual}]
+    assert family
     outs = {t: layer(x[some], logits[some], batch_invariant=True, force=t) for t in family}
     assert [tactic for tactic in family if not torch.equal(outs[tactic], expected[some])] == []
 

@@ -24,7 +24,7 @@ def experts(posing, monkeypatch):
     def measure(experts, tokens, top_k, pack, rivals):
         return [100 - 20 * len(set(tactic) & set(FASTEST)) for tactic in rivals]
 
-    monkeypatch.setattr(autotune, "_measure", measure)
+    monkeypatch.setattr(autotune, "measure", measure)
     return random_experts(8, 128, 64, device="cpu")
 
 
@@ -94,8 +94,10 @@ def test_a_stale_or_damaged_file_is_ignored_with_one_warning(experts, caplog, sp
 def test_tactics_are_those_that_can_be_forced(experts, portable_pack):
     fp8 = random_experts(8, 128, 64, device="cpu", scheme="fp8_block")
     listed = moe.tactics(fp8, 5, 2)
-    assert len(listed) == 5 * 6 + 1 + 2 * 2 and all(chosen(fp8, 5, force=t) == t for t in listed)
-    assert len(moe.tactics(experts, 5, 2, pack=portable_pack)) == 4
+    # GEMM1 with FP8 tokens, GEMM1 with 16-bit ones, and the direct kernels.
+    assert len(listed) == 8 * 11 + 3 * 3 + 2 * 2
+    assert all(chosen(fp8, 5, force=t) == t for t in listed)
+    assert len(moe.tactics(experts, 5, 2, pack=portable_pack)) == 3 * 3
 
 
 @pytest.mark.recorded
@@ -104,7 +106,7 @@ def test_tuning_can_overrule_the_choice_of_the_direct_kernels(posing, monkeypatc
     def measure(experts, tokens, top_k, pack, rivals):
         return [50 if ("direct" in first) == direct else 100 for first, _ in rivals]
 
-    monkeypatch.setattr(autotune, "_measure", measure)
+    monkeypatch.setattr(autotune, "measure", measure)
     experts = random_experts(8, 1024, 1024, device="cpu")
     assert ["direct" in chosen(experts, tokens)[0] for tokens in (1, 16)] == [True, False]
     tuned_file(experts, 24)

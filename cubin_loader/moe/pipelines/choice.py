@@ -65,7 +65,8 @@ class Planner:
         for op in GEMMS:
             more = pipeline.needs(self.request, pair[0] if pair else None)
             if self.request.call.batch_invariant and tokens > 1:  # a family's tiles sum alike
-                more["family"] = getattr(self.plan(1, given), op).attributes["family"]
+                alone = getattr(self.plan(1, given), op).attributes
+                more |= {name: alone[name] for name in ("family", "fp8_tokens")}
             needs = self.request.needs(op) | pipeline.marks | more
             pair.append(chooser.choose(op, lambda e: self._time(e, index), preferred, **needs))
         key = (chooser, pipeline, pair[0].name, pair[1].name, pipeline.regime(tokens))

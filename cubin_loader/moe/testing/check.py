@@ -75,8 +75,9 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
         check_placement(kernel.op, counts, pack=pack, force=(kernel.name,))
     attributes, force = kernel.attributes, [kernel.name]
     fused, fp8 = bool(attributes.get("fused_finalize")), bool(attributes.get("fp8_tokens"))
-    # So that both GEMMs take FP8 activations, or neither.
-    if is_w4a8(attributes) or (attributes.get("weights") == "fp8" and not fp8):
+    family = attributes.get("family")
+    # So that both GEMMs take FP8 activations or neither, and sum them alike.
+    if is_w4a8(attributes) or (attributes.get("weights") == "fp8" and family == "portable"):
         force = [kernel.name.replace(kernel.op, op, 1) for op in ("gemm1", "gemm2")]
     for label, tokens, experts, routing, states in _cases(kernel):
         out = torch.randn(tokens, experts.sizes.hidden, dtype=experts.sizes.dtype, device="cuda")
@@ -112,7 +113,7 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
             experts,
             scale_input=scaled,
             fp8_activations=fp8,
-            fp32_sums=is_direct(kernel),
+            fp32_sums=family != "hopper",
         )
         if not (error := row_error(results[0], expected)) < (FP8_TOLERANCE if fp8 else TOLERANCE):
             raise AssertionError(f"{label}: a row is wrong by {error:.3g}")

@@ -19,7 +19,7 @@ from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.weights import Quantized
 from cubin_loader.moe.routing.rule import Routing, Score
 
-_HOPPER = (9, 0)
+_ADA, _HOPPER = (8, 9), (9, 0)
 _SCORES: dict[Score, Callable[[Tensor], Tensor]] = {
     "logit": lambda z: z,
     "softmax": lambda z: _softmax(z),
@@ -47,9 +47,9 @@ def reference(
 ) -> Tensor:
     """What `fused_moe` computes, in fp32.
 
-    With `fp8_activations`, it rounds each GEMM's input to FP8 as Hopper's kernels do. On that GPU
+    With `fp8_activations`, it rounds each GEMM's input to FP8 as the kernels do. On 8.9 and 9.0
     it then also takes GEMM1's sums from the tensor cores, which decide how the next input rounds.
-    The kernels for a few tokens sum in fp32; compare those with `fp32_sums`.
+    On 9.0 the direct and the portable kernels sum in fp32; compare those with `fp32_sums`.
     """
     Call(hidden_states, experts, logits, routing, token_ids=token_ids).check_inputs(any_float=True)
     ids, weights = reference_route(logits, routing, token_ids=token_ids)
@@ -149,14 +149,15 @@ def reference_experts(
         else:
             fp8_states = _to_fp8(x, experts.gate_up, slice(None))
         x = fp8_states.dequantize()[:, :hidden]
-    on_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device) == _HOPPER
+    gpu = torch.cuda.get_device_capability(x.device) if x.is_cuda else None
+    short_sums = gpu == _ADA or (gpu == _HOPPER and not fp32_sums)
     out = torch.where(kept == 0, 0, given[:, :hidden].float() * kept)
     for expert in range(experts.sizes.local):
         token, slot = torch.where(local_ids == expert)
         if not len(token):
             continue
         weight = topk_weights[token, slot, None].float()
-        if fp8_states and on_hopper and not fp32_sums:
+        if fp8_states and short_sums:
             halves = _on_tensor_cores(fp8_states, token, experts, expert)
         else:
             gate_up = experts.by_half(_dense(experts.gate_up, expert)[None])[0, ..., :hidden]

@@ -40,7 +40,9 @@ template <int LANES> class GroupQuantizer {
 
   __device__ uint32_t codes(float a, float b, float c, float d) const {
     uint32_t four = 0;
-#if __CUDA_ARCH__ >= 890  // no GEMM for an older GPU takes FP8 activations
+#if __CUDA_ARCH__ < 890
+    __trap();  // no GEMM for such a GPU takes FP8, and 8.9 has its own build of what quantizes
+#else
     asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
         "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
         : "=r"(four)

@@ -20,6 +20,11 @@ template <class T> struct Pairs {
     return bits(__hmul2_rn(pair(a), pair(b)));
   }
 
+  // The larger of `size` and the size of `value`, in each half.
+  __device__ static uint32_t larger_size(uint32_t size, uint32_t value) {
+    return bits(__hmax2(pair(size), __habs2(pair(value))));
+  }
+
   // (a & MASK) ^ b. Given two constants, the compiler would take two instructions.
   template <uint32_t MASK> __device__ static uint32_t masked(uint32_t a, uint32_t b) {
     uint32_t result;

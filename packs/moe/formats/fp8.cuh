@@ -16,16 +16,20 @@ template <class Type> struct fp8 : Rows<8> {
     if constexpr (C::FP8_TOKENS) {
       Rows::decode<C>(a, problem, stage, block, slab);
     } else {
-      static_assert(C::TILE_K == ROW_BYTES);
       const int thread = block_thread<C>(), row = 64 * block + thread / 32 * 16 + thread % 32 / 4;
+      const uint32_t own = stage + slab / 2 * C::WEIGHT_ROWS * ROW_BYTES + thread % 4 * 2;
+      uint32_t largest[2] = {};
 #pragma unroll
       for (int v = 0; v < 16; ++v) {
         const int k = v / 4, j = v % 4;
-        const int byte = swizzled(row + j % 2 * 8, 4 * slab + k) + j / 2 * 8 + thread % 4 * 2;
-        uint16_t codes;
-        asm volatile("ld.shared.u16 %0, [%1];" : "=h"(codes) : "r"(stage + byte));
+        const int byte = swizzled(row, slab % 2 * 4 + k) + j % 2 * 8 * ROW_BYTES + j / 2 * 8;
+        uint32_t codes;
+        asm volatile("ld.shared.u16 %0, [%1];" : "=r"(codes) : "r"(own + byte));
         a[k][j] = widened(codes);
+        largest[j % 2] = P::larger_size(largest[j % 2], a[k][j]);
       }
+#pragma unroll
+      for (int h = 0; h < 2; ++h) a[3][h] = with_nans(a[3][h], largest[h]);
     }
   }
 
@@ -33,20 +37,20 @@ template <class Type> struct fp8 : Rows<8> {
   using P = Pairs<T>;
 
   // A small float's exponent and mantissa, moved to the low end of T's exponent, give its value
-  // times a power of two. That holds for subnormals too, but not for NaN.
-  __device__ static uint32_t widened(uint16_t codes) {
-#if __CUDA_ARCH__ >= 890
-    if constexpr (!is_bf16<T>) {
-      uint32_t pair;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-      return pair;
-    }
-#endif
-    const uint32_t high = __byte_perm(codes, 0, 0x1404), sizes = high & twice(0x7f00);
-    uint32_t nans;  // only NaN's size carries into the top bit, which this spreads over its half
-    asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(nans) : "r"(sizes + twice(0x100)));
-    const uint32_t bits = high & twice(0x8000) | sizes >> (11 - P::MANTISSA) | nans;
+  // times a power of two. That holds for subnormals too, but NaN becomes 480.
+  __device__ static uint32_t widened(uint32_t codes) {
+    constexpr int SHIFT = P::MANTISSA - 3;
+    uint32_t signed_halves;
+    asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(signed_halves) : "r"(codes));
+    const uint32_t bits = signed_halves << SHIFT & twice(0x8000 | 0x7f << SHIFT);
     return P::times(bits, P::power_of_two(P::BIAS - 7));
+  }
+
+  // One NaN spoils all of a row's sums, so it need not be in its own place. Times 35/32 of this
+  // power of two, 448 is finite and 480 is not.
+  __device__ static uint32_t with_nans(uint32_t values, uint32_t largest) {
+    constexpr uint32_t LIMIT = P::power_of_two(P::BIAS - 8) | twice(3 << (P::MANTISSA - 5));
+    return P::minus(values, P::times(P::times(largest, LIMIT), 0));
   }
 };
 

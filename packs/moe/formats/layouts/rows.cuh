@@ -90,16 +90,19 @@ template <int BITS> struct Rows : FormatDefaults {
     unsigned offsets_[PASSES];
   };
 
-  // For weights of the tokens' own type.
+  // For weights of the tokens' own type: MMA step k of a slab.
+  template <class C>
+  __device__ static void read(Fragment& a, uint32_t stage, int block, int slab, int k) {
+    const int thread = block_thread<C>(), row = 64 * block + thread / 32 * 16 + thread % 16;
+    load_matrices(a, stage + slab * C::WEIGHT_ROWS * ROW_BYTES +
+                         swizzled(row, 2 * k + thread / 16 % 2));
+  }
+
   template <class C>
   __device__ static void decode(Fragment (&a)[4], const Problem&, uint32_t stage, int block,
                                 int slab) {
-    const int thread = block_thread<C>(), row = 64 * block + thread / 32 * 16 + thread % 16;
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      load_matrices(a[k], stage + slab * C::WEIGHT_ROWS * ROW_BYTES +
-                              swizzled(row, 2 * k + thread / 16 % 2));
-    }
+    for (int k = 0; k < 4; ++k) read<C>(a[k], stage, block, slab, k);
   }
 
  private:

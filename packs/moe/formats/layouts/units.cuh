@@ -29,32 +29,39 @@ template <class Codes> class Units : public FormatDefaults {
                   step.tile.channel_tile * (C::WEIGHT_ROWS / 64), 0, step.tile.expert});
   }
 
+  // A stage's chunks are dealt out to the threads in order.
   template <class C, int THREADS> class TileCopier {
    public:
     __device__ TileCopier(const char* expert, const Problem& problem, const Tile& tile)
-        : problem_(problem), expert_(expert), first_block_(tile.channel_tile * BLOCKS) {}
+        : first_(expert + tile.channel_tile * BLOCKS * problem.weight_strides.row) {
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        const unsigned place = (pass * THREADS + threadIdx.x) * 16;
+        const int block = place / SPAN, byte = place % SPAN;
+        const bool exists = (tile.channel_tile * BLOCKS + block) * 64 < problem.weight_rows();
+        starts_[pass] = block * unsigned(problem.weight_strides.row) + byte;
+        lengths_[pass] = exists ? ceil_div(problem.depth, 64) * UNIT - byte : 0;
+      }
+    }
 
     // Units past the ends become zeros.
     __device__ void copy(uint32_t stage, int k_step) const {
-      const int left = (ceil_div(problem_.depth, 64) - k_step * C::SLABS) * UNIT;
+      const int along = k_step * SPAN;
 #pragma unroll
-      for (int block = 0; block < BLOCKS; ++block) {
-        const bool exists = (first_block_ + block) * 64 < problem_.weight_rows();
-        const char* from =
-            expert_ + (first_block_ + block) * problem_.weight_strides.row + k_step * SPAN;
-        for (int byte = threadIdx.x * 16; byte < SPAN; byte += THREADS * 16) {
-          const bool inside = exists && byte < left;
-          copy_chunk(stage + block * SPAN + byte, inside ? from + byte : expert_, inside);
-        }
+      for (int pass = 0; pass < PASSES; ++pass) {
+        const unsigned place = (pass * THREADS + threadIdx.x) * 16;
+        if ((pass + 1) * THREADS * 16 > BLOCKS * SPAN && place >= BLOCKS * SPAN) continue;
+        copy_chunk(stage + place, first_ + (starts_[pass] + along), along < lengths_[pass]);
       }
     }
 
    private:
-    static constexpr int BLOCKS = C::WEIGHT_ROWS / 64, SPAN = C::SLABS * UNIT;
+    static constexpr int BLOCKS = C::WEIGHT_ROWS / 64, SPAN = C::TILE_K / 64 * UNIT;
+    static constexpr int PASSES = ceil_div(BLOCKS * SPAN, THREADS * 16);
 
-    const Problem& problem_;
-    const char* expert_;
-    int first_block_;
+    const char* first_;
+    unsigned starts_[PASSES];
+    int lengths_[PASSES];  // the bytes from each start to the end of K
   };
 
   // A strip is a quarter of each unit's planes and scales. Its stage has all the codes first.
