@@ -15,7 +15,7 @@ from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_rows
-from cubin_loader.moe.formats.states import States
+from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits, workspace_bytes
 from cubin_loader.moe.pipelines.request import Request
@@ -79,6 +79,10 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
     # So that both GEMMs take FP8 activations or neither, and sum them alike.
     if is_w4a8(attributes) or (attributes.get("weights") == "fp8" and family == "portable"):
         force = [kernel.name.replace(kernel.op, op, 1) for op in ("gemm1", "gemm2")]
+    # A last bit of GEMM1's largest result in a row would change the scale, and with it many codes.
+    # So W4A8's GEMM1 is checked before a 16-bit GEMM2, and its GEMM2 after an exact activation.
+    if input_alone := is_w4a8(attributes) and kernel.op == "gemm1":
+        force[1], fp8 = _w4a16_gemm2(pack, kernel), False
     for label, tokens, experts, routing, states in _cases(kernel):
         out = torch.randn(tokens, experts.sizes.hidden, dtype=experts.sizes.dtype, device="cuda")
         x: States = (
@@ -106,6 +110,9 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
                 )
             else:
                 results.append(fused_moe(x, logits, experts, routing, token_ids=words, **options))
+        if input_alone:
+            rows = x if isinstance(x, Tensor) else x.dequantize().to(out.dtype)
+            x = QuantizedStates("fp8", *quantize_rows(rows))
         expected = reference_experts(
             x,
             ids,
@@ -119,6 +126,12 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
             raise AssertionError(f"{label}: a row is wrong by {error:.3g}")
         if not fused and not torch.equal(*results):
             raise AssertionError(f"{label}: two runs gave different bits")
+
+
+def _w4a16_gemm2(pack: Pack, like: KernelEntry) -> str:
+    wanted = {key: like.attributes[key] for key in ("family", "dtype", "weights", "scale_group")}
+    wanted |= {"gemm": 2, "fp8_tokens": False, "fused_finalize": False}
+    return next(k.name for k in pack.manifest.kernels if wanted.items() <= k.attributes.items())
 
 
 def _check_logits(pack: Pack, dtype: torch.dtype, weight_type: torch.dtype) -> None:
@@ -269,13 +282,17 @@ def _readable_by(kernel: KernelEntry) -> list[Case]:
         return foreign_layers(dtype, scheme)
     cases = _layers(dtype, scheme, step)
     if is_w4a8(kernel.attributes):
-        return [
-            case._replace(experts=replace(case.experts, fp8_activations=True)) for case in cases
-        ]
+        return [case._replace(experts=_as_w4a8(case.experts, kernel.op)) for case in cases]
     if weights.endswith("_transposed"):
         return [case._replace(experts=transposed(case.experts)) for case in cases]
     in_rows = weights == "fp8" or (weights == "dense" and dtype == torch.bfloat16)
     return cases + foreign_layers(dtype, scheme)[1:] if in_rows else cases
+
+
+def _as_w4a8(experts: Experts, op: str) -> Experts:
+    exact = Activation("relu", gated=experts.activation.gated)
+    activation = experts.activation if op == "gemm1" else exact
+    return replace(experts, activation=activation, fp8_activations=True)
 
 
 @lru_cache(8)

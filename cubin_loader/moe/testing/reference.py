@@ -224,7 +224,9 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
     """
     data, scales = _as_e4m3(experts.gate_up, expert)
     rows, hidden, one = len(data), experts.sizes.hidden, torch.ones((), device=token.device)
-    of_x = one.expand(x.shape[0], 1) if x.scale is None else x.scale
+    of_x = one.expand(len(token), 1) if x.scale is None else x.scale[token]
+    # W4A8 applies a token's scale to the whole sum.
+    early, late = (one.expand_as(of_x), of_x) if experts.fp8_activations else (of_x, one)
     scales = scales if len(scales) in (1, rows) else scales.repeat_interleave(FP8_GROUP, 0)[:rows]
 
     def groups(codes: Tensor) -> tuple[Tensor, ...]:
@@ -236,9 +238,9 @@ def _on_tensor_cores(x: QuantizedStates, token: Tensor, experts: Experts, expert
     operands = (x.data.view(torch.uint8)[token], data.view(torch.uint8))
     for group, (a, b) in enumerate(zip(*map(groups, operands), strict=True)):
         sums = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=True)
-        scale = of_x[token, group % of_x.shape[1], None] * scales[:, group % scales.shape[1]]
+        scale = early[:, group % of_x.shape[1], None] * scales[:, group % scales.shape[1]]
         total.addcmul_(sums[: len(token), :rows], scale)
-    return experts.by_half(total.T[None])[0].mT
+    return experts.by_half((total * late).T[None])[0].mT
 
 
 def _as_e4m3(weights: Weights, expert: int) -> tuple[Tensor, Tensor]:
