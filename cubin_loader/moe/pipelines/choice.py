@@ -1,7 +1,10 @@
 """Chooses a pipeline and its two GEMMs, for each number of tokens."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from weakref import ref
+
+import numpy
 
 from cubin_loader import Pack
 from cubin_loader.moe.kernels import Chooser
@@ -38,7 +41,7 @@ class Planner:
         self._bounds += [(bounds, request.token_slots) for bounds in pack.bounds("slots")]
         choices = saved.choices_of(pack, request.gpu)
         self._saved = choices.get(saved.layer_key(request)) if tuned else {}
-        self._load = cost.expected_load(request.share, request.sizes.local)
+        self._loads = cost.likely_loads(request.share, request.sizes.local, request.gemm1)
         self._times: dict[str, list[float]] = {}  # by kernel, and then by range
         self._choosers: dict[object, Chooser] = {}  # by the bounds that hold
         self._by_range: dict[object, Pipeline] = {}
@@ -106,8 +109,9 @@ class Planner:
             request = self.request
             attributes, side = request.attributes_here(entry), request.side(entry.op)
             rates = rates_of(attributes["family"], request.card)
-            times = pipeline_of(entry).estimate(attributes, side, self._load, request.sms, rates)
-            self._times[entry.name] = times.tolist()
+            estimate = partial(pipeline_of(entry).estimate, attributes, side)
+            times = [odds * estimate(load, request.sms, rates) for odds, load in self._loads]
+            self._times[entry.name] = numpy.sum(times, 0).tolist()
         return self._times[entry.name][index]
 
     def turning_points(self, most: int) -> Iterable[int]:

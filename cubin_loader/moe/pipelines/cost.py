@@ -1,8 +1,8 @@
 """Estimates a GEMM variant's time from its attributes and the problem's shape.
 
-The host never sees the routing, so it assumes a mildly uneven one. Only the order of the estimates
-matters. Each is worked out for all ranges of token counts at once, so that a new count costs only a
-look-up.
+The host never sees the routing, so it weighs a mildly uneven one against a skewed one. Only the
+order of the estimates matters. Each is worked out for all ranges of token counts at once, so that a
+new count costs only a look-up.
 """
 
 import math
@@ -33,11 +33,17 @@ _WIDEST_PART, _IN_TWO_PARTS = 128, 1.1  # W4A8 multiplies more tokens than that 
 _SKEW = 0.15  # the spread of the experts' popularity
 _QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
 
+# A skewed router shifts each expert's logits by a normal amount. It has these odds, once an expert
+# can have more rows than the narrow tiles hold.
+_SHIFT, _DEVIATIONS = 1.3, numpy.linspace(-2, 3, 11)
+_ODDS_OF_SKEW = 0.25 * (numpy.array(RANGES) > 32)
+
 
 class Load(NamedTuple):
     slots: Times  # that go to this rank's experts
     experts: Times  # that get any rows
-    rows: Times  # [8, ranges]: equally likely row counts for one of those
+    rows: Times  # [kinds, ranges]: row counts for one of those
+    odds: Times  # of each of those counts
 
 
 def range_of(tokens: int) -> int:
@@ -51,7 +57,37 @@ def expected_load(share: float, local_experts: int) -> Load:
     mean = tokens * share / chosen
     spread = numpy.sqrt((mean - 1) * (1 - share) + (_SKEW * mean) ** 2)
     slots, experts = numpy.maximum(1, [tokens * share * local_experts, local_experts * chosen])
-    return Load(slots, experts, numpy.clip(mean + spread * _QUANTILES, 1, tokens))
+    rows = numpy.clip(mean + spread * _QUANTILES, 1, tokens)
+    return Load(slots, experts, rows, numpy.full_like(rows, 1 / len(rows)))
+
+
+def skewed_load(share: float, local_experts: int) -> Load:
+    """The same slots, with a few experts that get most of them, and many that get none."""
+    tokens, normal = numpy.array(RANGES, float), NormalDist()
+    kinds = numpy.exp(-(_DEVIATIONS**2) / 2)
+    kinds /= kinds.sum()
+    middle = normal.inv_cdf(min(share, 0.999)) * math.hypot(1, _SHIFT)
+    shares = numpy.array([normal.cdf(middle + _SHIFT * z) for z in _DEVIATIONS])
+    shares = numpy.clip(shares * share / (shares @ kinds), 1e-9, 1)[:, None]
+    chosen = 1 - (1 - shares) ** tokens
+    mean = tokens * shares / chosen
+    spread = numpy.sqrt(numpy.maximum(mean - 1, 0) * (1 - shares))
+    rows = numpy.clip(numpy.concatenate([mean - spread, mean + spread]), 1, tokens)
+    odds = numpy.tile(kinds[:, None] * chosen / 2, (2, 1))
+    slots, experts = numpy.maximum(1, [tokens * share * local_experts, local_experts * odds.sum(0)])
+    return Load(slots, experts, rows, odds / odds.sum(0))
+
+
+def likely_loads(share: float, local_experts: int, side: Projection) -> list[tuple[Any, Load]]:
+    """Each with its odds.
+
+    A wide tile costs little where rows are few, and a narrow one much where they are many. That
+    does not hold for weights that are decoded, whose wide tiles have fewer warps to do it.
+    """
+    even = expected_load(share, local_experts)
+    if side.decoding:
+        return [(1, even)]
+    return [(1 - _ODDS_OF_SKEW, even), (_ODDS_OF_SKEW, skewed_load(share, local_experts))]
 
 
 def expert_bytes(side: Projection) -> float:
@@ -63,14 +99,13 @@ def tiled(attributes: Attributes, side: Projection, load: Load, sms: int, rates:
     block_tokens, block_rows = tile_sides(attributes)
     columns = load.experts * math.ceil((side.channels << side.gated) / block_rows)
     tiles = numpy.ceil(load.rows / block_tokens)
-    blocks = columns * tiles.mean(0)
+    blocks = columns * (load.odds * tiles).sum(0)
     sharing = numpy.minimum(attributes["blocks_per_sm"], numpy.ceil(blocks / sms))
-    busy = columns * (tiles * _tile_time(attributes, side, load.rows, tiles, sharing, rates)).mean(
-        0
-    )
+    each = _tile_time(attributes, side, load.rows, tiles, sharing, rates)
+    busy = columns * (load.odds * tiles * each).sum(0)
     # With few blocks some SMs idle, and with more the last wave is on average half empty.
     on_chip = busy / blocks * numpy.maximum(1, blocks / sms + sharing / 2)
-    written = load.rows.mean(0) * side.channels * 2
+    written = (load.odds * load.rows).sum(0) * side.channels * 2
     piece = attributes["tile_k"] * side.weight_bytes if side.in_pieces else math.inf
     moved = expert_bytes(side) * (1 + rates.short_rows / piece) + written
     memory = load.experts * moved / (rates.memory * sms)
