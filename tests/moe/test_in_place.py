@@ -144,6 +144,7 @@ def faults(label, experts, pack, counts=(1, 9, 150, 1300)):
 )
 def test_foreign_weights(scheme, dtype, pack):
     cases = foreign_layers(dtype, scheme)[1:]
+    torch.manual_seed(1)  # the layers may be cached, and their seed would give tokens equal to rows
     assert not "; ".join(f for case in cases for f in faults(case.label, case.experts, pack))
 
 
