@@ -110,6 +110,7 @@ class Launch(Record, frozen=True):
     static_shared_bytes: Count = 0
     pdl: bool = False  # it waits for its predecessor itself, so it may be launched early
     cooperative: bool = False  # all of its blocks must be resident at once
+    prefer_shared: bool = False  # its SMs keep all their shared memory, for kernels beside it
     exact_block: bool = False  # the code is right for `block` alone
     exact_cluster: bool = False  # and for `cluster` alone
 

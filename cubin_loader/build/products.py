@@ -88,6 +88,7 @@ def _launch(job: Job, compiled: Compiled) -> Launch:
         static_shared_bytes=facts.static_shared_bytes,
         pdl=wanted.pdl,
         cooperative=wanted.cooperative,
+        prefer_shared=wanted.prefer_shared,
         exact_block=wanted.exact_block or facts.exact_block,
         exact_cluster=facts.cluster is not None,
     )

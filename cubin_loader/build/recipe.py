@@ -50,6 +50,7 @@ class LaunchRecipe(Record, frozen=True):
     shared_bytes: schema.Count | Code = 0
     pdl: bool = False
     cooperative: bool = False
+    prefer_shared: bool = False
     exact_block: bool = False
 
 

@@ -85,5 +85,6 @@ def _describes(job: Job, entry: KernelEntry, signature: tuple[Parameter, ...]) -
         and wanted.block in (None, launch.block)
         and wanted.cluster in (None, launch.cluster)
         and (isinstance(wanted.shared_bytes, str) or wanted.shared_bytes == launch.shared_bytes)
-        and (wanted.pdl, wanted.cooperative, wanted.exact_block) == (launch.pdl, False, False)
+        and wanted.pdl == launch.pdl
+        and not (wanted.cooperative or wanted.prefer_shared or wanted.exact_block)
     )

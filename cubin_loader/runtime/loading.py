@@ -41,14 +41,16 @@ class Variable(NamedTuple):
 class Loaded:
     """A kernel that is ready on one device. It belongs to no context, and runs in its stream's."""
 
-    def __init__(self, library: Any, symbol: str, device: int) -> None:
+    def __init__(self, library: Any, entry: KernelEntry, device: int) -> None:
         self._library, self._device, self._gpu = library, device, driver.describe(device)
-        self.handle = driver.call("cuLibraryGetKernel", library, symbol.encode())
+        self.handle = driver.call("cuLibraryGetKernel", library, entry.symbol.encode())
         self._function = driver.call("cuKernelGetFunction", self.handle)  # which ends lazy loading
         self._most_threads = self._get("MAX_THREADS_PER_BLOCK")
         # The default limit of 48 KiB counts static memory too, and a launch may ask for any amount.
         self._most_shared = (self._gpu.shared_bytes or 0) - self._get("SHARED_SIZE_BYTES")
         self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", self._most_shared)
+        if entry.launch.prefer_shared:
+            self._set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
         if self._gpu.capability >= HOPPER:
             try:
                 self._set(large_clusters := "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
@@ -106,7 +108,7 @@ def load(entry: KernelEntry, fetch: Callable[[], bytes], device: int) -> Loaded:
             if entry.sha256 not in _libraries:
                 library = driver.call("cuLibraryLoadData", fetch(), [], [], 0, [], [], 0)
                 _libraries.setdefault(entry.sha256, library)
-            _kernels[key] = Loaded(_libraries[entry.sha256], entry.symbol, device)
+            _kernels[key] = Loaded(_libraries[entry.sha256], entry, device)
     return _kernels[key]
 
 

@@ -192,6 +192,10 @@ class TestProbe:
             ((256, 1, 1), 0, None, False),
         ]
 
+    def test_only_a_kernel_that_asks_keeps_all_the_shared_memory(self, driver, probe):
+        handles = [probe.select(op).handle() for op in ("geometry", "together")]
+        assert [driver.carveouts.get(handle) for handle in handles] == [None, 100]
+
     @pytest.mark.parametrize(
         ("op", "options", "words"),
         [

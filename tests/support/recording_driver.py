@@ -26,7 +26,7 @@ int cuGetProcAddress_v2(const char *name, void **out, int version, long flags, i
 INVALID_IMAGE = 200
 INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, NO_BINARY, NOT_FOUND = 1, 100, 201, 209, 500
 COOPERATIVE, CLUSTER, PDL = 2, 4, 6
-MAX_THREADS, STATIC_SHARED, MAX_DYNAMIC_SHARED, LARGE_CLUSTERS = 0, 1, 8, 14
+MAX_THREADS, STATIC_SHARED, MAX_DYNAMIC_SHARED, CARVEOUT, LARGE_CLUSTERS = 0, 1, 8, 9, 14
 CONTEXT_BASE, GREEN_BASE = 0x1000, 0x2000  # plus the device
 SMS, THREADS_PER_SM = 132, 2048
 
@@ -74,6 +74,7 @@ class RecordingDriver:
     def __init__(self, folder, gpus=("9.0",), version=13000):
         self.gpus, self.version = [Gpu(capability) for capability in gpus], version
         self.launches, self.maps, self.images, self.functions = [], [], [], []
+        self.carveouts = {}
         self.fail_launch_with = self.fail_init_with = 0
         self.most_blocks_per_sm = 32
         self.stream_contexts, self.pinned = {}, set()
@@ -247,6 +248,8 @@ class RecordingDriver:
     @exported(c_int, c_int, c_void_p, c_int)
     def cuKernelSetAttribute(self, key, value, handle, device):
         _, _, kernel, _, _ = record = self.functions[handle - 1]
+        if key == CARVEOUT:
+            self.carveouts[handle] = value
         if key == MAX_DYNAMIC_SHARED:
             record[4] = value
             return (
