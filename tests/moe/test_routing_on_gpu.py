@@ -60,6 +60,17 @@ def test_fp32_logits_are_not_rounded_first(method):
     assert same_as_reference(logits, METHODS[method](3, None))[0].tolist() == [[63, 62, 61]]
 
 
+@pytest.mark.parametrize("experts", [8, 100, 1024])
+def test_logits_that_differ_in_their_last_bits_or_not_at_all(experts):
+    logits = coarse(3000, experts, step=0.5) + 0.25
+    logits[1500:] -= 8
+    last_bits = torch.randint(0, 2048, logits.shape, dtype=torch.int32, device="cuda")
+    logits.view(torch.int32)[::2] += last_bits[::2]
+    logits[::5, ::3] = torch.nan
+    ids = moe.route(logits, Routing.top_logits(7))[0]
+    assert torch.equal(ids, moe.reference_route(logits, Routing.top_logits(7))[0])
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("middle", [-1e30, -200, -60, -20, 20, 200, 1e30])
 def test_the_whole_range_of_logits(method, middle):

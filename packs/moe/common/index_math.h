@@ -22,6 +22,7 @@ INDEX_MATH int round_up(int value, int step) { return ceil_div(value, step) * st
 INDEX_MATH int smaller(int a, int b) { return a < b ? a : b; }
 
 constexpr int STRIP = 16;
+constexpr int MAX_EXPERTS = 1024;
 
 // Operands lie in shared memory in rows of 128 bytes, swizzled as TMA and wgmma expect.
 constexpr int ROW_BYTES = 128;

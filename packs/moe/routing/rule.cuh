@@ -1,6 +1,6 @@
 // Chooses a token's experts and their weights.
 //
-// A token's time here is one chain of dependent steps, so the rarer rules have kernels of their own.
+// A token's time here is one chain of dependent steps, so the rarer rules have their own kernels.
 #pragma once
 
 #include <cfloat>
@@ -125,7 +125,8 @@ struct Extended {
   }
 };
 
-// The experts that this lane looks after: `count` of them, from `first` in steps of `stride`.
+// The experts that this lane looks after: `count` of them, from `first` in steps of `stride`. Its
+// values past those mean nothing.
 struct LaneExperts {
   int group, first, stride, count;
 
@@ -138,16 +139,18 @@ struct LaneExperts {
     count = group < rule.groups ? ceil_div(size - place, stride) : 0;
   }
 
-  // One branch for all the loads, so that they are in flight together.
+  // No load has a branch of its own, so that all are in flight together.
   template <int VALUES>
-  __device__ void add(float (&values)[VALUES], const void* from, FloatType type,
-                      int64_t offset) const {
-    int step = stride;
-    asm volatile("" : "+r"(step));  // or every address is kept in a register from token to token
+  __device__ void add(float (&values)[VALUES], const void* from, FloatType type, int64_t offset,
+                      unsigned experts) const {
+    const unsigned step = kept(stride);  // or every index is kept from token to token
     const auto all = [&](FloatType known) {
+      const void* row = at_offset<void>(from, offset * (known == FloatType::f32 ? 4 : 2));
+      asm volatile("" : "+l"(row));
+      __builtin_assume(__isGlobal(row));
 #pragma unroll
       for (int v = 0; v < VALUES; ++v) {
-        values[v] += v < count ? load_float(from, known, offset + first + v * step) : -INFINITY;
+        values[v] += load_float(row, known, min(first + v * step, experts - 1));
       }
     };
     if (type == FloatType::f32) all(FloatType::f32);
@@ -160,7 +163,7 @@ template <int VALUES>
 __device__ Softmax softmax_over(const float (&logits)[VALUES], int count) {
   float top = -INFINITY, sum = 0;
 #pragma unroll
-  for (int v = 0; v < VALUES; ++v) top = fmaxf(top, logits[v]);
+  for (int v = 0; v < VALUES; ++v) top = fmaxf(top, v < count ? logits[v] : top);
   top = warp_max(top);
 #pragma unroll
   for (int v = 0; v < VALUES; ++v) sum += v < count ? exp_below(logits[v], top) : 0.0f;
@@ -210,7 +213,7 @@ template <int FIRST, int COUNT> __device__ Candidate best_of(const uint32_t* key
 
 // Lane j returns the j-th best expert. The lowest index wins a tie.
 template <int VALUES>
-__device__ int take_best(uint32_t (&keys)[VALUES], const LaneExperts& share, int top_k) {
+__device__ int take_best_exactly(uint32_t (&keys)[VALUES], const LaneExperts& share, int top_k) {
   int mine = 0;
 #pragma unroll 1
   for (int j = 0; j < top_k; ++j) {
@@ -225,6 +228,37 @@ __device__ int take_best(uint32_t (&keys)[VALUES], const LaneExperts& share, int
     if (threadIdx.x % 32 == j) mine = winner;
   }
   return mine;
+}
+
+// The same, in far fewer steps. An expert's index takes the place of its key's last bits, so
+// that one reduction finds it. That is wrong only if those bits decide between two of the best.
+template <int VALUES>
+__device__ int take_best(uint32_t (&keys)[VALUES], const LaneExperts& share, int top_k) {
+  constexpr uint32_t INDEX = MAX_EXPERTS - 1;
+  uint32_t marked[VALUES];
+#pragma unroll
+  for (int v = 0; v < VALUES; ++v) {
+    marked[v] = keys[v] & ~INDEX | ~(share.first + v * share.stride) & INDEX;
+  }
+  uint32_t last = 0, mine = 0;
+  bool close = false;
+#pragma unroll 1
+  for (int j = 0; j <= top_k; ++j) {
+    uint32_t below = 0;  // those under the last winner wrap around, and so come first
+#pragma unroll
+    for (uint32_t each : marked) below = max(below, each - last);
+    const uint32_t winner = last + __reduce_max_sync(ALL_LANES, below);
+    close |= (winner ^ last) <= INDEX;
+    if (threadIdx.x % 32 == j) mine = winner;
+    last = winner;
+  }
+  if (__builtin_expect(close, false)) {
+    bool narrow = true;  // as 16-bit logits are, whose ties are common
+#pragma unroll
+    for (uint32_t key : keys) narrow &= key == NO_KEY | (key & INDEX) == (key >> 31 ? 0 : INDEX);
+    if (!__all_sync(ALL_LANES, narrow)) return take_best_exactly(keys, share, top_k);
+  }
+  return threadIdx.x % 32 < top_k ? ~mine & INDEX : 0;
 }
 
 template <class Kind>
@@ -242,7 +276,7 @@ template <int VALUES, class Kind> class Router {
   __device__ Router(const void* logits, const void* bias, const Rule& rule, int top_k, Kind kind)
       : logits_(logits), bias_(bias), rule_(rule), share_(rule), top_k_(top_k), kind_(kind) {}
 
-  // The whole block calls this, so that the bias arrives together with the logits.
+  // So that the bias arrives together with the logits. Each warp of the block fetches 1 KiB.
   __device__ void prefetch_bias() const {
     const int bytes = rule_.experts * (rule_.bias_type == FloatType::f32 ? 4 : 2);
     if (bias_ && threadIdx.x * 32 < bytes) {
@@ -257,7 +291,7 @@ template <int VALUES, class Kind> class Router {
 
   __device__ __forceinline__ Choice choose(int token) const {
     float values[VALUES] = {};
-    share_.add(values, logits_, rule_.logits_type, row(token));
+    share_.add(values, logits_, rule_.logits_type, row(token), rule_.experts);
 #pragma unroll
     for (float& value : values) value = kind_.capped(value);
 
@@ -269,7 +303,7 @@ template <int VALUES, class Kind> class Router {
 #pragma unroll
       for (float& value : values) value = kind_.score(value, rule_.score, softmax);
     }
-    if (bias_) share_.add(values, bias_, rule_.bias_type, 0);
+    if (bias_) share_.add(values, bias_, rule_.bias_type, 0, rule_.experts);
     uint32_t keys[VALUES];
 #pragma unroll
     for (int v = 0; v < VALUES; ++v) keys[v] = v < share_.count ? key_of(values[v]) : NO_KEY;

@@ -9,7 +9,6 @@
 #include "common/ptx.cuh"
 
 constexpr int SORT_THREADS = 512, SORT_WARPS = SORT_THREADS / 32;
-constexpr int MAX_EXPERTS = 1024;
 
 struct TileTable {
   int64_t offset;
