@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 import torch
-from support.layers import MODELS, function_of, inputs
+from support.layers import METHODS, MODELS, function_of, inputs
 
 from cubin_loader import Gpu, NoKernelError, moe
 from cubin_loader.moe import Activation, Experts, Routing
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import plan_for
-from cubin_loader.moe.testing.check import TOLERANCE, row_error
+from cubin_loader.moe.testing.check import TOLERANCE, check_placement, row_error
 from cubin_loader.moe.testing.samples import random_experts, random_states
 
 TOP2 = Routing.renormalize(2)
@@ -27,7 +27,8 @@ def symbols(model, tokens, states=None, **options):
 
 @pytest.mark.parametrize("name", ["qwen3-30b", "deepseek-v3", "granite", "olmoe", "qwen3-next"])
 def test_one_token_goes_direct_and_sixteen_do_not(name):
-    assert symbols(MODELS[name], 1) == ["route", "gemv", "gemv"]
+    first = ["route"] if MODELS[name].experts > 256 else []
+    assert symbols(MODELS[name], 1) == [*first, "gemv", "gemv"]
     assert symbols(MODELS[name], 16) == ["route", "gemm", "gemm", "combine"]
 
 
@@ -95,6 +96,29 @@ def test_repeated_skipped_and_foreign_ids(dtype):
     assert row_error(out, moe.reference_experts(x, ids, weights, experts)) < TOLERANCE
     assert not out[2].any()
     assert not moe.fused_experts(x, ids * 0, weights, experts, out=out, **DIRECT).any()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("count", [16, 72, 256, 384])
+def test_they_route_as_the_routing_kernel_does(method, count):
+    experts = random_experts(9, 64, 32, expert_offset=3, total_experts=count)
+    routing = METHODS[method](4, torch.randn(count, device="cuda") / 8)
+    for tokens, dtype in ((1, torch.float32), (8, torch.bfloat16)):
+        x, logits = inputs(tokens, experts)
+        logits[:, 3:6] += 2
+        ids, weights = moe.route(logits.to(dtype), routing)
+        chosen = torch.empty_like(ids)
+        out = moe.fused_moe(x, logits.to(dtype), experts, routing, ids_out=chosen, **DIRECT)
+        options = {"scale_input": routing.scale_input, **DIRECT}
+        assert torch.equal(chosen, ids)
+        assert torch.equal(out, moe.fused_experts(x, ids, weights, experts, **options))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("op", ["route", "assign"])
+def test_padding_maps_counts_and_shared_experts(op):
+    check_placement(op, (1, 3, 5), **DIRECT)
 
 
 @pytest.mark.hopper

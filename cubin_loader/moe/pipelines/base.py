@@ -121,6 +121,7 @@ class Pipeline:
         problem: dict[str, object],
         quantizes_for: Projection | None,
         grid: object,
+        *more: object,
     ) -> Any:
         """`quantizes_for` is the GEMM whose input this kernel may turn into FP8."""
         request, first = self.request, kernel is self.gemm1
@@ -130,5 +131,5 @@ class Pipeline:
         problem = problem | side.problem | {"top_k": request.token_slots, "activation": activation}
         if quantizes_for and (static := quantizes_for.input_scale) is not None:
             tensors["input_scales"], problem["input_scale_type"] = static, TYPE_NAMES[static.dtype]
-        arguments = (tensors | {"workspace": SCRATCH, ...: 0}, problem | NOTHING)
+        arguments = (tensors | {"workspace": SCRATCH, ...: 0}, problem | NOTHING, *more)
         return self.bind(kernel, side.argument(kernel.attributes), tokens, *arguments, grid=grid)

@@ -1,4 +1,4 @@
-"""For a few tokens: two kernels that neither sort nor combine, after the routing."""
+"""For a few tokens: two kernels that neither sort nor combine. The first also routes."""
 
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from cubin_loader.moe.pipelines.rates import Rates
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace
 from cubin_loader.moe.projections import Attributes, Projection
-from cubin_loader.moe.routing.launch import chunks_of
+from cubin_loader.moe.routing.launch import NOTHING, PLAIN, chunks_of, experts_per_lane
 from kernel_manifest import KernelEntry
 
 _REPEATS = 2  # tokens are taken to share an expert this much more often than even routing has it
@@ -51,27 +51,40 @@ class Direct(Pipeline):
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
     ) -> list[list[Any]]:
         request, call, (count, each, chunks) = self.request, self.request.call, numbers
-        slots: dict[Any, object] = {"tokens": count, "local_experts": request.sizes.local, ...: 0}
-        if request.rule or request.places:  # the first kernel leaves local ids in the workspace
-            sort = self.sort(workspace, count, each, chunks)
-            steps = [self.start(self.first_kernel(chooser), sort, chunks)]
-            given = {"ids": SCRATCH, "slot_weights": SCRATCH}
-            slots |= {"id_bytes": 4, "weights_type": "f32"}
-            slots |= {"ids_offset": workspace.slot_rows, "weights_offset": workspace.slot_weights}
-        else:
+        steps, placing = [], request.placing
+        given: dict[Any, object] = {"logits": OWN.logits, "ids_out": OWN.ids_out}
+        choices: dict[Any, object] = {"placement": request.placement()}
+        if call.routing is None:
             assert call.topk_ids is not None and call.topk_weights is not None
-            steps, given = [], {"ids": OWN.topk_ids, "slot_weights": OWN.topk_weights}
-            slots |= {
-                "expert_offset": call.experts.expert_offset,
-                "id_bytes": call.topk_ids.itemsize,
-                "weights_type": TYPE_NAMES[call.topk_weights.dtype],
-            }
-        grid = request.sms - request.sms % _BLOCK_STEP or request.sms
+            given = {"ids": OWN.topk_ids, "slot_weights": OWN.topk_weights}
+            choices["id_bytes"] = call.topk_ids.itemsize
+            choices["weights_type"] = TYPE_NAMES[call.topk_weights.dtype]
+        elif self._can_route(chooser):
+            given["bias"], choices["rule"] = call.routing.bias, request.rule
+        else:  # a routing kernel leaves local ids in the workspace
+            sort = self.sort(workspace, count, each, chunks)
+            steps.append(self.start(self.first_kernel(chooser), sort, chunks))
+            given, placing = {"ids": SCRATCH, "slot_weights": SCRATCH}, NOTHING
+            choices = {"placement": PLAIN, "id_bytes": 4, "weights_type": "f32"}
+            choices |= {"ids_offset": workspace.slot_rows, "weights_offset": workspace.slot_weights}
+        # The two tables of tiles, which have no other use here, have room for the most slots.
+        slots = {"tokens": count, "local_experts": request.sizes.local, "chosen": workspace.table1}
+        choosing = (given | NOTHING, choices | NOTHING, placing)
+        # Where the products share SMs, one that is left out would get two blocks of the second.
+        step = _BLOCK_STEP if self.gemm1.attributes["blocks_per_sm"] == 1 else 1
+        grid = request.sms - request.sms % step or request.sms
         row_bytes = request.sizes.intermediate * request.sizes.dtype.itemsize
         for kernel, side, rows, stride, to, scales in (
             (self.gemm1, request.gemm1, OWN.x, request.source.row_bytes, SCRATCH, call.scale_input),
             (self.gemm2, request.gemm2, SCRATCH, row_bytes, OUT, not call.scale_input),
         ):
             problem = {"slots": slots, "token_stride": stride, "scale_rows": bool(scales)}
-            steps.append(self.multiply(kernel, rows, {**given, "out": to}, problem, side, grid))
+            more = choosing if kernel is self.gemm1 else ()
+            steps.append(self.multiply(kernel, rows, {"out": to}, problem, side, grid, *more))
         return [steps]
+
+    def _can_route(self, chooser: Chooser) -> bool:
+        rule, most = self.request.rule, int(self.gemm1.attributes["experts_per_lane"])
+        if self.request.extras or any(entry.op == "route" for entry in chooser.forced):
+            return False
+        return rule is not None and experts_per_lane(rule) <= most

@@ -18,7 +18,7 @@ MAX_CHUNKS = 128  # every block of the scatter reads every chunk's counts
 NOTHING = {...: 0}
 
 _WARP = 32
-_PLAIN = {"plain": True, ...: 0}
+PLAIN = {"plain": True, ...: 0}
 
 
 def chunks_of(tokens: int) -> tuple[int, int]:
@@ -72,11 +72,15 @@ def extras_of(
     return numbers, {"expert_scale": scales, "table": table, "token_ids": token_ids}
 
 
+def experts_per_lane(rule: dict[str, Any]) -> int:
+    return ceil_div(rule["experts"] // rule["groups"], rule["group_lanes"])
+
+
 def router(chooser: Chooser, rule: dict[str, Any], extended: bool, sorts: bool = True) -> Kernel:
     in_group = rule["experts"] // rule["groups"]
 
     def spare(entry: KernelEntry) -> float:
-        room = int(entry.attributes["experts_per_lane"]) - ceil_div(in_group, rule["group_lanes"])
+        room = int(entry.attributes["experts_per_lane"]) - experts_per_lane(rule)
         return room + bool(entry.attributes["sorted"]) / 2 if room >= 0 else math.inf
 
     needs = {"sorted": True} if sorts else {}
@@ -122,5 +126,5 @@ class Router:
         sort = {"tokens": tokens, "top_k": top_k, "chunk_tokens": each, "chunks": chunks, ...: 0}
         inputs = (arguments.dense(logits), arguments.dense(routing.bias))
         self._kernels[key].launch_untraced(
-            *inputs, ids, weights, None, rule, sort, _PLAIN, *[NOTHING] * 3, *extras, grid=chunks
+            *inputs, ids, weights, None, rule, sort, PLAIN, *[NOTHING] * 3, *extras, grid=chunks
         )

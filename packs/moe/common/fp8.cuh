@@ -28,9 +28,13 @@ template <int LANES> class GroupQuantizer {
   // the scale is static.
   __device__ GroupQuantizer(float largest, float fixed_scale) {
     largest = fmaxf(largest, 0x1p-100f);  // so that a group of zeros has a scale with an inverse
+    if constexpr (LANES == 32) {
+      largest = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest)));
+    } else {
 #pragma unroll
-    for (int lanes = 1; lanes < LANES; lanes *= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
+      for (int lanes = 1; lanes < LANES; lanes *= 2) {
+        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
+      }
     }
     scale_ = fixed_scale ? fixed_scale : largest * (1.0f / 448);
     inverse_ = inverse(scale_);

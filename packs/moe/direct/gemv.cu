@@ -3,17 +3,25 @@
 // Nothing is sorted: each slot multiplies one token by its expert, even if another slot has the
 // same expert. Blocks share out strips, and a block's warps share out K, so that all SMs read
 // however few the weight rows are. The second product also sums over a token's slots.
+//
+// The first routes, and the second fetches its first weights before it waits for the first. No
+// block waits for another of its own kernel, so they cannot hang on a GPU that is shared.
 #include "direct/places.cuh"
+#include "direct/result.cuh"
 #include "direct/stage.cuh"
 #include "formats/all.cuh"
-#include "gemm/activation.cuh"
 
 // The configuration. The warps take a block's steps in turn, and each has its own stages.
 //
 // FP8's rarer scales have kernels of their own. With a second copy of the code in one kernel, a
 // layer is a tenth slower even when that copy never runs.
-template <class Product, int BLOCK_WARPS, int RING, bool CONVERTS_SCALES> struct Direct : Product {
-  static constexpr int WARPS = BLOCK_WARPS, STAGES = RING, WEIGHT_ROWS = STRIP;
+//
+// With PER_SM = 2, an SM holds a block of each product, which hides the second's start. That leaves
+// room for two stages. Prepared 4-bit weights gain by it, and weights in rows lose.
+template <class Product, int BLOCK_WARPS, int RING, int PER_SM, bool CONVERTS_SCALES>
+struct Direct : Product {
+  static constexpr int WARPS = BLOCK_WARPS, STAGES = RING, BLOCKS_PER_SM = PER_SM;
+  static constexpr int WEIGHT_ROWS = STRIP;
   static constexpr bool ROW_SCALES = Product::Format::SCALING != Scaling::none;
   static constexpr bool PLAIN_SCALES = !CONVERTS_SCALES;  // they are FP32, with no factors
   using StripCopier = typename Product::Format::template StripCopier<Direct>;
@@ -27,61 +35,59 @@ template <class C> struct Shared {
   char stages[C::WARPS][C::STAGES][Stage<C>::BYTES];
   float sums[C::WARPS][ROUND * STRIP];
   Slot local[MAX_SLOTS];
+  Outline first_steps[C::STAGES * C::WARPS];
+  int steps, outputs;
 };
 
-template <class C> constexpr int SHARED_BYTES = sizeof(Shared<C>);
-
-// Sixteen neighbouring threads call this, each with one weight row's sum.
-template <class C>
-__device__ void finish(float sum, int output, const Share<C>& share, const Slot* local, int count,
-                       const Problem& problem, const Tensors& tensors) {
-  const int row = share.strip_of(output) * STRIP + threadIdx.x % STRIP;
-  const bool exists = row < problem.weight_rows();
-  auto* out = static_cast<typename C::T*>(tensors.out);
-  if constexpr (C::GEMM1) {
-    const Slot slot = share.slot_of(output);
-    if (tensors.bias && exists) sum += bias_of<C>(problem, tensors, slot.expert, row);
-    const float up = __shfl_xor_sync(0xffffu << (threadIdx.x & STRIP), sum, STRIP / 2);
-    if (!exists || weight_row(row, problem.gated).half != problem.up_first) return;
-    out[int64_t{slot.index} * problem.channels +
-        problem.order<C>().channel_of(row, problem.gated)] =
-        problem.activation.plain_swiglu ? Swiglu()(sum, up)
-        : problem.activation.situ       ? Situ{problem.activation}(sum, up)
-                                        : AnyActivation(problem, tensors, slot.expert)(sum, up);
-  } else if (exists) {
-    const int token = share.token_of(output);
-    for (const Slot* slot = local; tensors.bias && slot < local + count; ++slot) {
-      if (slot->token != token) continue;
-      sum += slot->weight * bias_of<C>(problem, tensors, slot->expert, row);
-    }
-    out[int64_t{token} * problem.channels + row] = sum;
-  }
-}
+// Two blocks of one product on an SM would take twice as long as the rest. So the first asks for
+// over half of the SM, and the second then finds room for one block beside each.
+constexpr int OVER_HALF = 115 * 1024, BOTH = 226 * 1024;
 
 template <class C>
-__global__ void __launch_bounds__(C::WARPS * 32, 1)
-    gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
-         const __grid_constant__ Problem problem) {
+constexpr int SHARED_BYTES = C::GEMM1 && C::BLOCKS_PER_SM == 2 ? OVER_HALF : sizeof(Shared<C>);
+
+// `find_slots(local)` is `choose_slots` or `load_slots`.
+template <class C, class FindSlots>
+__device__ __forceinline__ void run(const void* weights, const void* tokens, const Tensors& tensors,
+                                    const Problem& problem, FindSlots find_slots) {
   constexpr int STAGES = C::STAGES;
+  // The second product starts when a warp has this many steps left, so as not to hold up the first.
+  constexpr int LEAD = C::BLOCKS_PER_SM == 2 ? 4 : INT32_MAX;
   static_assert(ROUND * STRIP <= C::WARPS * 32);
-  // Two blocks on one SM would take twice as long as the rest, so there must be no room for that.
-  static_assert(SHARED_BYTES<C> > 114 * 1024);
+  static_assert(C::BLOCKS_PER_SM == 2 ? sizeof(Shared<C>) <= BOTH - OVER_HALF
+                                      : sizeof(Shared<C>) >= OVER_HALF);
   extern __shared__ __align__(128) char memory[];
   Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  for (int i = lane; i < ROUND * STRIP; i += 32) shared.sums[warp][i] = 0;
+  const auto clear_sums = [&] {
+    for (int i = lane; i < ROUND * STRIP; i += 32) shared.sums[warp][i] = 0;
+  };
 
-  // The first product waits first, so the second may read the slots and its weights at once.
-  if (C::GEMM1) wait_for_previous_kernel();
-  let_next_kernel_start();
-  const Choice choice = load_choice(problem, tensors);
-  // These are worked out while the slots are on their way.
+  // A share is seldom needed again, so it is worked out each time, and holds no registers.
+  const auto share_of = [&](int count) { return Share<C>(problem, kept(count)); };
+  // The last warps do this for the whole block, while the first find the slots.
+  const auto outline = [&](int count) {
+    const int index = C::WARPS * 32 - 1 - threadIdx.x;
+    if (index >= STAGES * C::WARPS) return;
+    const Share<C> share = share_of(count);
+    if (index == 0) shared.steps = share.steps(), shared.outputs = share.outputs();
+    if (share.steps()) shared.first_steps[index] = outline_of(index, share, problem);
+  };
+  int count = problem.slots.tokens * problem.top_k;
+  outline(count);
+  clear_sums();
   const typename C::StripCopier copier(problem, tensors);
   const unsigned lane_scale = C::ROW_SCALES ? kept(Stage<C>::lane_scale(problem)) : 0;
-  const int count = list_local(shared.local, choice, problem);
-  const Share<C> share(problem, shared.local, count);
-  Places<C> places(share, problem, tensors, warp);
-  const int steps = places.count();
+  const bool gaps = find_slots(shared.local);
+  if (C::GEMM1) wait_for_previous_kernel();
+  if (__builtin_expect(__syncthreads_or(gaps), false)) {
+    outline(count = close_gaps(shared.local, count));
+    __syncthreads();
+  }
+  const int steps = ceil_div(__shfl_sync(ALL_LANES, shared.steps, 0) - warp, C::WARPS);
+  if (C::GEMM1 && steps <= LEAD) let_next_kernel_start();
+  Places<C> places(problem, tensors, shared.local);
+  if (steps) places.take(shared.first_steps[warp + lane % STAGES * C::WARPS]);
 
   const auto stage = [&](unsigned index) {
     return Stage<C>(shared.stages[warp][index % STAGES], problem, tensors);
@@ -90,39 +96,47 @@ __global__ void __launch_bounds__(C::WARPS * 32, 1)
     copier.copy(stage(index).weights(), static_cast<const char*>(weights), place.weights);
     stage(index).copy_row_scale((lane < 8 ? place.scales[0] : place.scales[1]) + lane_scale);
   };
-  Place ahead[STAGES] = {};  // of the steps that are on their way
-  const auto copy = [&](int index, Place& place, bool with_weights) {
-    if (index < steps) {
-      if (with_weights) copy_weights(index, place = places.at(index));
-      stage(index).copy_token(static_cast<const uint4*>(tokens) + place.token, place.weights.depth);
-    }
-    commit_copies();
+  const auto copy_token = [&](int index, const Place& place) {
+    stage(index).copy_token(static_cast<const uint4*>(tokens) + place.token, place.weights.depth);
   };
+  Place ahead[STAGES] = {};  // of the steps that are on their way
+#pragma unroll
+  for (int s = 0; s < STAGES; ++s) {
+    if (s < steps) copy_weights(s, ahead[s] = places.at(s));
+    if (s < steps && C::GEMM1) copy_token(s, ahead[s]);
+    if (C::GEMM1) commit_copies();
+  }
+  const int output = threadIdx.x / STRIP;
+  Result<C> result(problem, tensors, shared.local);
+  const auto prepare_result = [&](int first) {
+    const bool own = output < min(ROUND, shared.outputs - first);
+    if (own) result.aim(share_of(count).output(first + output));
+    return own;
+  };
+  bool finishes = prepare_result(0);
+  float input_scale = 0;
   if constexpr (!C::GEMM1) {
+    wait_for_previous_kernel();
 #pragma unroll
     for (int s = 0; s < STAGES; ++s) {
-      if (s < steps) copy_weights(s, ahead[s] = places.at(s));
+      if (s < steps) copy_token(s, ahead[s]);
+      commit_copies();
     }
-    wait_for_previous_kernel();
-  }
-#pragma unroll
-  for (int s = 0; s < STAGES; ++s) copy(s, ahead[s], C::GEMM1);
-
-  float input_scale = 0;
-  if constexpr (C::FP8_TOKENS && C::GEMM1) {
+  } else if constexpr (C::FP8_TOKENS) {
     input_scale =
         largest_scale(tensors.input_scales, problem.input_scale_type, problem.slots.local_experts);
   }
-  int index = 0;
-  for (int first = 0; first < share.outputs(); first += ROUND) {
+
+  for (int first = 0, index = 0;;) {
 #pragma unroll 1
     for (; index < steps && __all_sync(ALL_LANES, ahead[0].output < first + ROUND); ++index) {
-      if constexpr (C::FP8_TOKENS && !C::GEMM1) {
-        input_scale = input_scale_of(problem, tensors, ahead[0].weights.expert);
+      const int next = index + STAGES;
+      if (index % 32 == 0 && next < steps) {
+        places.take(outline_of(warp + (next + lane) * C::WARPS, share_of(count), problem));
       }
       wait_for_copies<STAGES - 1>();
       __syncwarp();
-      const float2 sums = stage(index).multiply(input_scale);
+      const float2 sums = stage(index).multiply(C::GEMM1 ? input_scale : ahead[0].input_scale);
       if (lane % 4 < 2) {
         shared.sums[warp][(ahead[0].output - first) * STRIP + lane / 4 + lane % 4 * 8] +=
             ahead[0].weight * (lane % 4 ? sums.y : sums.x);
@@ -130,17 +144,47 @@ __global__ void __launch_bounds__(C::WARPS * 32, 1)
       __syncwarp();
 #pragma unroll
       for (int s = 1; s < STAGES; ++s) ahead[s - 1] = ahead[s];
-      copy(index + STAGES, ahead[STAGES - 1], true);
+      if (next < steps) {
+        copy_weights(next, ahead[STAGES - 1] = places.at(index));
+        copy_token(next, ahead[STAGES - 1]);
+      }
+      commit_copies();
+      if (C::GEMM1 && C::BLOCKS_PER_SM == 2 && steps - index - 1 == LEAD) let_next_kernel_start();
     }
     __syncthreads();
-    if (const int output = threadIdx.x / STRIP; output < min(ROUND, share.outputs() - first)) {
+    if (finishes) {
       float sum = 0;
 #pragma unroll
-      for (auto& of_warp : shared.sums) sum += of_warp[threadIdx.x], of_warp[threadIdx.x] = 0;
-      finish(sum, first + output, share, shared.local, count, problem, tensors);
+      for (const auto& of_warp : shared.sums) sum += of_warp[threadIdx.x];
+      result.store(sum, count, [&] { return share_of(count).output(first + output); });
     }
+    if ((first += ROUND) >= shared.outputs) break;
     __syncthreads();
+    clear_sums();
+    finishes = prepare_result(first);
   }
+}
+
+template <class C>
+  requires(C::GEMM1)
+__global__ void __launch_bounds__(C::WARPS * 32, C::BLOCKS_PER_SM)
+    gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
+         const __grid_constant__ Problem problem, const __grid_constant__ ChoiceTensors given,
+         const __grid_constant__ Choices choices,
+         const __grid_constant__ PlacementTensors placing) {
+  run<C>(weights, tokens, tensors, problem, [&](Slot* local) {
+    return choose_slots<C::WARPS>(local, choices, given, placing, problem, tensors.workspace);
+  });
+}
+
+template <class C>
+  requires(!C::GEMM1)
+__global__ void __launch_bounds__(C::WARPS * 32, C::BLOCKS_PER_SM)
+    gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
+         const __grid_constant__ Problem problem) {
+  let_next_kernel_start();
+  run<C>(weights, tokens, tensors, problem,
+         [&](Slot* local) { return load_slots(local, problem, tensors.workspace); });
 }
 
 }  // namespace direct

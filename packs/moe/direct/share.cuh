@@ -1,60 +1,26 @@
-// Shares the work out among blocks, from the slots as they are.
+// Shares the work out among blocks, from the number of slots whose experts are here.
 #pragma once
 
 #include "gemm/problem.cuh"
 
 namespace direct {
 
-constexpr int MAX_SLOTS = 32;  // one for each lane; pack.toml requires it
-
-struct Slot {
-  int index, token, expert;
-  float weight;  // or 1, if the other product applies it
+// An output is a strip of one slot's channels, or in the second product of one token's.
+struct Output {
+  int strip, slot_or_token;
 };
 
-// This thread's slot, if there are that many.
-struct Choice {
-  int64_t id;
-  float weight;
-};
-
-__device__ inline Choice load_choice(const Problem& problem, const Tensors& tensors) {
-  const Slots& slots = problem.slots;
-  const int index = threadIdx.x;
-  Choice choice{-1, 1.0f};
-  if (index < slots.tokens * problem.top_k) {
-    choice.id = load_id(at_offset<void>(tensors.ids, slots.ids_offset), slots.id_bytes, index);
-    if (problem.scale_rows) {
-      const void* weights = at_offset<void>(tensors.slot_weights, slots.weights_offset);
-      choice.weight = load_float(weights, slots.weights_type, index);
-    }
-  }
-  return choice;
-}
-
-// Lists the slots whose experts are here, in order, and returns their number.
-__device__ inline int list_local(Slot* local, Choice choice, const Problem& problem) {
-  const int index = threadIdx.x;
-  const uint64_t expert = uint64_t(choice.id) - problem.slots.expert_offset;
-  const bool here = expert < problem.slots.local_experts;
-  const unsigned before = __ballot_sync(ALL_LANES, here) & ((1u << index % 32) - 1);
-  if (here) local[__popc(before)] = {index, index / problem.top_k, int(expert), choice.weight};
-  // The second step shows the compiler that the whole warp has one number.
-  return __reduce_max_sync(ALL_LANES, __syncthreads_count(here));
-}
-
+// Outputs are numbered within their block. In the second product, the slot's token is yet to be
+// added to `output`.
 struct Step {
-  Slot slot;
-  int strip, k_step, output;
+  int slot, strip, k_step, output;
 };
 
-// A block's share of the work. An output is a strip of one slot's channels, or in the second
-// product of one token's. Steps come in the order of their outputs.
+// A block's share of the work. Steps come in the order of their outputs.
 template <class C> class Share {
  public:
-  __device__ Share(const Problem& problem, const Slot* local, int count)
-      : local_(local),
-        count_(count),
+  __device__ Share(const Problem& problem, int count)
+      : count_(count),
         tokens_(problem.slots.tokens),
         k_steps_(C::k_steps(problem)),
         strips_(ceil_div(problem.weight_rows(), STRIP)) {
@@ -68,20 +34,18 @@ template <class C> class Share {
 
   __device__ Step step(unsigned index) const {
     const int item = index / k_steps_, k_step = index % k_steps_;
-    if constexpr (C::GEMM1) return {slot_of(item), strip_of(item), k_step, item};
-    const Slot slot = local_[item % count_];
+    if constexpr (C::GEMM1) return {output(item).slot_or_token, output(item).strip, k_step, item};
     const int strip = item / count_;
-    return {slot, int(first_) + strip, k_step, strip * int(tokens_) + slot.token};
+    return {int(item % count_), int(first_) + strip, k_step, strip * int(tokens_)};
   }
 
-  __device__ int strip_of(unsigned output) const {
-    return C::GEMM1 ? (first_ + output) % strips_ : first_ + output / tokens_;
+  __device__ Output output(unsigned index) const {
+    const unsigned item = first_ + index;
+    if constexpr (C::GEMM1) return {int(item % strips_), int(item / strips_)};
+    return {int(first_ + index / tokens_), int(index % tokens_)};
   }
-  __device__ Slot slot_of(unsigned output) const { return local_[(first_ + output) / strips_]; }
-  __device__ int token_of(unsigned output) const { return output % tokens_; }
 
  private:
-  const Slot* local_;
   unsigned count_, tokens_, k_steps_, strips_, first_, own_;
 };
 

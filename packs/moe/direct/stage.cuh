@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/fp8.cuh"
-#include "direct/share.cuh"
 #include "formats/format.cuh"
 
 namespace direct {
@@ -94,12 +93,14 @@ template <class C> class Stage {
 
   // In place. Returns the scale.
   __device__ float quantize_token(float input_scale) const {
-    const uint4 bits = at_offset<uint4>(shared_, TOKEN_AT)[lane_ % GROUP_LANES];
-    const Fp8Chunk result = quantize_chunk(unpack_chunk<T>(bits), input_scale);
+    const uint2 bits = at_offset<uint2>(shared_, TOKEN_AT)[lane_];
+    const float2 a = unpack_pair<T>(bits.x), b = unpack_pair<T>(bits.y);
+    const float largest = fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(b.x), fabsf(b.y)));
+    const GroupQuantizer<32> group(largest, input_scale);
     __syncwarp();
-    if (lane_ < GROUP_LANES) at_offset<uint2>(shared_, TOKEN_AT)[lane_] = result.codes;
+    at_offset<uint32_t>(shared_, TOKEN_AT)[lane_] = group.codes(a.x, a.y, b.x, b.y);
     __syncwarp();
-    return result.scale;
+    return group.scale();
   }
 
   const Problem& problem_;

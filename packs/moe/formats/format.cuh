@@ -75,7 +75,7 @@ struct TileStep {
 
 // One step along K of a strip, for a StripCopier.
 struct StripStep {
-  unsigned start;  // what the copier's `start` gave
+  unsigned start;  // what the copier's `start` gave, plus the expert's offset
   int depth;       // the K that is left from here
   int strip;
   int expert;  // may be left out, unless SCALES_APART

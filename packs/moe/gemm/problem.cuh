@@ -58,18 +58,16 @@ struct Requantize {
   int64_t scales, counters;  // byte offsets of [groups, rows] arrays
 };
 
-// For the direct kernels: the slots, as the caller or the routing kernel has left them.
+// For the direct kernels.
 struct Slots {
-  int tokens, expert_offset, local_experts, id_bytes;
-  FloatType weights_type;
-  int64_t ids_offset, weights_offset;  // bytes
+  int tokens, local_experts;
+  int64_t chosen;  // a byte offset into the workspace, where the first product leaves them
 };
 
 // All but the first two may be null.
 struct Tensors {
   void* workspace;
   void* out;
-  const void *ids, *slot_weights;  // for the direct kernels
   const void *weight_scales, *token_scales;  // if null, see `or_one`
   const void* bias;
   // The rest but the last have one value for each expert.

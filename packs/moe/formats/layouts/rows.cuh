@@ -65,9 +65,8 @@ template <int BITS> struct Rows : FormatDefaults {
       }
     }
 
-    __device__ static unsigned start(const Problem& problem, int expert, int strip, int k_step) {
-      const int64_t row = row_offset<C>(problem, strip * STRIP);
-      return chunks(expert * problem.weight_strides.expert + row) + k_step * block_chunks(problem);
+    __device__ static unsigned start(const Problem& problem, int strip, int k_step) {
+      return chunks(row_offset<C>(problem, strip * STRIP)) + k_step * block_chunks(problem);
     }
 
     __device__ void copy(uint32_t stage, const char* weights, const StripStep& step) const {

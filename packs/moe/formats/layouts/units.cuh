@@ -70,10 +70,8 @@ template <class Codes> class Units : public FormatDefaults {
 
     __device__ StripCopier(const Problem&, const Tensors&) {}
 
-    __device__ static unsigned start(const Problem& problem, int expert, int strip, int k_step) {
-      const WeightStrides& strides = problem.weight_strides;
-      return chunks(expert * strides.expert + strip / 4 * strides.row) +
-             k_step * (C::SLABS * UNIT / 16);
+    __device__ static unsigned start(const Problem& problem, int strip, int k_step) {
+      return chunks(strip / 4 * problem.weight_strides.row) + k_step * (C::SLABS * UNIT / 16);
     }
 
     __device__ void copy(uint32_t stage, const char* weights, const StripStep& step) const {
