@@ -352,6 +352,8 @@ def _layers(dtype: torch.dtype, scheme: str | None, step: int) -> list[Case]:
             Routing.llama4(),
         ),
         Case("up first", 40, layer(4, 256, 384, layout="up_first"), top2),
+        Case("situ", 90, layer(3, 256, 256, activation=Activation.situ(alpha=0.8, beta=1.5)), top2),
+        Case("capped", 90, layer(3, 256, 256, activation=Activation.capped_swiglu(0.6)), top2),
     ]
     if scheme == "int4_128":
         padded = layer(4, 512, 640, hidden_size=400, intermediate_size=528)
