@@ -50,7 +50,14 @@ def test_the_tutorial_on_a_gpu(tutorial):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/moe.md", "docs/serving.md", "docs/distributed.md", "docs/flashinfer.md"],
+    [
+        "README.md",
+        "docs/moe.md",
+        "docs/serving.md",
+        "docs/distributed.md",
+        "docs/lora.md",
+        "docs/flashinfer.md",
+    ],
 )
 def test_the_moe_examples(page):
     exec(blocks(page, "python")[0], names := {})

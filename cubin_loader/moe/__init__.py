@@ -19,6 +19,7 @@ from cubin_loader.moe.functions import (
     workspace_bytes,
 )
 from cubin_loader.moe.layer import Layer
+from cubin_loader.moe.lora import Lora, lora_experts
 from cubin_loader.moe.presorted import dispatched_experts
 from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.reference import reference, reference_experts, reference_route
@@ -31,6 +32,7 @@ __all__ = [
     "Experts",
     "Layer",
     "LoadedLayer",
+    "Lora",
     "Prepared",
     "Quantized",
     "QuantizedStates",
@@ -40,6 +42,7 @@ __all__ = [
     "fused_moe",
     "load_experts",
     "load_layers",
+    "lora_experts",
     "prepare",
     "quantize",
     "reference",

@@ -10,7 +10,7 @@ from cubin_loader.moe import arguments, dispatch
 from cubin_loader.moe.call import Call, ExpertRows, check_experts
 from cubin_loader.moe.experts import Experts, Sizes
 from cubin_loader.moe.formats.states import States
-from cubin_loader.moe.pipelines.workspace import Workspace, has_fp8_rows
+from cubin_loader.moe.pipelines.workspace import Workspace, has_fp8_rows, lora_bytes
 from cubin_loader.moe.routing.rule import Routing
 
 
@@ -141,7 +141,7 @@ def router_logits(
 
 
 @overload
-def workspace_bytes(tokens: int, top_k: int, experts: Experts) -> int: ...
+def workspace_bytes(tokens: int, top_k: int, experts: Experts, *, lora: bool = False) -> int: ...
 @overload
 def workspace_bytes(
     tokens: int,
@@ -152,11 +152,15 @@ def workspace_bytes(
     local_experts: int,
     fp8: bool = False,
     shared_experts: int = 0,
+    lora: bool = False,
 ) -> int: ...
-def workspace_bytes(tokens: int, top_k: int, experts: Experts | None = None, **shape: Any) -> int:
+def workspace_bytes(
+    tokens: int, top_k: int, experts: Experts | None = None, *, lora: bool = False, **shape: Any
+) -> int:
     """The size of a workspace that serves any call with up to this many tokens.
 
-    Before the weights exist, give their shape. `local_experts` counts the shared ones too.
+    Before the weights exist, give their shape. `local_experts` counts the shared ones too. `lora`
+    adds what `lora_experts` needs.
     """
     if experts is None:
         sizes, fp8 = _shape_of(**shape)
@@ -167,7 +171,8 @@ def workspace_bytes(tokens: int, top_k: int, experts: Experts | None = None, **s
         sizes, fp8 = experts.sizes, has_fp8_rows(experts)
     arguments.check_count("top_k", top_k, 1, arguments.MAX_TOP_K - sizes.shared)
     arguments.check_count("tokens", tokens, 0, arguments.MAX_SLOTS // (top_k + sizes.shared))
-    size: int = Workspace.of(tokens, top_k, sizes, fp8).size
+    workspace = Workspace.of(tokens, top_k, sizes, fp8)
+    size: int = workspace.size + (sum(lora_bytes(workspace.rows, sizes)) if lora else 0)
     return size
 
 

@@ -1,6 +1,7 @@
 """Asks the pack for the layer's kernels."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from weakref import WeakKeyDictionary, WeakSet, proxy
@@ -87,7 +88,7 @@ class Chooser:
         /,
         **attributes: Attribute,
     ) -> KernelEntry:
-        """A preferred kernel if one fits, or else the cheapest of the highest priority."""
+        """A preferred kernel of finite cost, or else the cheapest of the highest priority."""
         for entry in self.forced:
             attributes |= {"name": entry.name} if entry.op == op else {}
         if not (entries := self.fitting(op, **attributes)):
@@ -99,7 +100,7 @@ class Chooser:
                         "`moe.tactics` lists the pairs that do"
                     )
             explanation.require()
-        best = [e for e in entries if e.name in preferred]
+        best = [e for e in entries if e.name in preferred and cost(e) < math.inf]
         return min(best or (e for e in entries if e.priority == entries[0].priority), key=cost)
 
     def kernel(self, entry: KernelEntry) -> Kernel:

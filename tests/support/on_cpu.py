@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 
 from cubin_loader import moe
-from cubin_loader.moe import dispatch, presorted
+from cubin_loader.moe import dispatch, lora, presorted
 from cubin_loader.moe.routing import product
 from cubin_loader.moe.testing.dispatched import owners, reference_rows, states_of
+from cubin_loader.moe.testing.merged import reference_lora
 from cubin_loader.moe.testing.reference import identity_weights, local_slots
 
 
@@ -15,6 +16,7 @@ def install(monkeypatch):
     monkeypatch.setattr(dispatch, "execute", _execute)
     monkeypatch.setattr(dispatch, "execute_route", _route)
     monkeypatch.setattr(presorted, "execute", _dispatched)
+    monkeypatch.setattr(lora, "execute", _adapted)
     monkeypatch.setattr(product, "run", _logits)
 
 
@@ -32,6 +34,16 @@ def _dispatched(call, layout):
     ids = owners(layout.counts, call.out.shape[:-1], layout.alignment)
     rows = reference_rows(states_of(call.data, layout.scale), ids, layout.weights, call.experts)
     call.out[ids >= 0] = rows[ids >= 0].to(call.out)
+
+
+def _adapted(call, additions):
+    _, deltas, ids, *factors = additions
+    assert deltas is None
+    pairs = [
+        None if a is None else (a, b) for a, b in zip(factors[::2], factors[1::2], strict=True)
+    ]
+    given = (call.data, call.topk_ids, call.topk_weights, call.experts, moe.Lora(*pairs), ids)
+    call.out.copy_(reference_lora(*given, scale_input=call.scale_input))
 
 
 def _execute(call):

@@ -11,6 +11,9 @@ from cubin_loader import moe
 from cubin_loader.integrations.flashinfer.arguments import Arguments
 from cubin_loader.integrations.flashinfer.tllm_enums import SfLayout, WeightLayout
 from cubin_loader.integrations.flashinfer.weights import Stored, detached
+from cubin_loader.moe import lora
+from cubin_loader.moe.arguments import check_tensor
+from cubin_loader.moe.call import Call
 from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.molds import Named, molded
@@ -85,8 +88,13 @@ def run(function: Callable[..., object], given: dict[str, Any]) -> Tensor | list
     }
     chosen: tuple[Tensor, Tensor] | None
     if routed:
-        chosen = arguments.given_routing(top_k)
+        chosen, deltas = arguments.given_routing(top_k), arguments.take("gemm1_lora_delta", None)
         arguments.finish()
+        if deltas is not None:
+            call = Call(x, experts, None, None, *chosen, **options)
+            if replay is not None:
+                replay.copy_(chosen[0])
+            return _with_deltas(call, deltas, output if narrow else None)
     else:
         logits, routing = arguments.take("routing_logits"), arguments.routing(top_k, scale_input)
         arguments.finish()
@@ -105,6 +113,26 @@ def run(function: Callable[..., object], given: dict[str, Any]) -> Tensor | list
     if narrow:
         result = output.copy_(result[:, : output.shape[1]])
     return [result] if kind_of(function) in (_FP4, _INT4) else result
+
+
+def _with_deltas(call: Call, deltas: Tensor, narrower: Tensor | None) -> list[Tensor]:
+    """The result ends with each slot's row, and the rows that GEMM2 took, for the down's LoRA."""
+    call.check_inputs()
+    experts, slots = call.experts, (call.data.shape[0], call.top_k)
+    if getattr(experts.gate_up, "unit", None) is not None or experts.intermediate_size is not None:
+        raise NotImplementedError(
+            "gemm1_lora_delta is not supported with output scalars or valid_intermediate_size"
+        )
+    shape, dtype = (*slots, experts.gate_up.shape[1]), experts.sizes.dtype
+    check_tensor("gemm1_lora_delta", deltas, [dtype], shape, call.data.device)
+    call.positions_out = deltas.new_empty(slots, dtype=torch.int32)
+    call.workspace = None  # FlashInfer's callers do not size it for this
+    activations = deltas.new_empty(slots[0] * slots[1], experts.sizes.intermediate)
+    out = lora.run(call, lora.Additions(activations, deltas))
+    out = out if narrower is None else narrower.copy_(out[:, : narrower.shape[1]])
+    assert call.topk_weights is not None
+    weights = [] if call.finalize else [call.topk_weights.contiguous()]
+    return [out, *weights, call.positions_out.flatten(), activations]
 
 
 def operands(arguments: Arguments) -> tuple[States, moe.Experts]:

@@ -30,6 +30,11 @@ class Pipeline:
         return True
 
     @staticmethod
+    def admits(entry: KernelEntry) -> bool:
+        """Whether it can use this GEMM, of those that have the attributes that it needs."""
+        return True
+
+    @staticmethod
     def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
         """More attributes for GEMM1, or for the GEMM2 that follows `first`."""
         return {}

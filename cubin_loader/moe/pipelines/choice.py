@@ -1,5 +1,6 @@
 """Chooses a pipeline and its two GEMMs, for each number of tokens."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from weakref import ref
@@ -65,13 +66,17 @@ class Planner:
         if plan := self._by_range.get((chooser, index, preferred, given)):
             return plan
         pipeline, pair = given or self._pipeline(chooser, index, preferred), list[KernelEntry]()
+
+        def time(entry: KernelEntry) -> float:
+            return self._time(entry, index) if pipeline.admits(entry) else math.inf
+
         for op in GEMMS:
             more = pipeline.needs(self.request, pair[0] if pair else None)
             if self.request.call.batch_invariant and tokens > 1:  # a family's tiles sum alike
                 alone = getattr(self.plan(1, given), op).attributes
                 more |= {name: alone[name] for name in ("family", "fp8_tokens")}
             needs = self.request.needs(op) | pipeline.marks | more
-            pair.append(chooser.choose(op, lambda e: self._time(e, index), preferred, **needs))
+            pair.append(chooser.choose(op, time, preferred, **needs))
         key = (chooser, pipeline, pair[0].name, pair[1].name, pipeline.regime(tokens))
         if key not in self._by_kernels:
             kernels = [chooser.kernel(entry) for entry in pair]

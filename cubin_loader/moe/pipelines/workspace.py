@@ -61,5 +61,11 @@ class Workspace(NamedTuple):
         return cls._make([*offsets, offsets[0] + converted, rows])
 
 
+def lora_bytes(rows: int, sizes: Sizes) -> tuple[int, int]:
+    """What adapters need after the rest: GEMM1's sums, and its results in 16 bits."""
+    results = rows * sizes.intermediate * 2
+    return 2 * results, results
+
+
 def has_fp8_rows(experts: Experts) -> bool:
     return format_of(experts.gate_up).fp8_tokens or experts.fp8_activations

@@ -18,10 +18,12 @@ from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_rows
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits, workspace_bytes
+from cubin_loader.moe.lora import Lora, lora_experts
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.projections import is_w4a8
 from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.dispatched import Dispatch, Encoding
+from cubin_loader.moe.testing.merged import random_lora, reference_lora
 from cubin_loader.moe.testing.reference import reference_experts, reference_route
 from cubin_loader.moe.testing.samples import (
     as_foreign,
@@ -35,6 +37,7 @@ from kernel_manifest import KernelEntry
 
 TOLERANCE = 0.01
 FP8_TOLERANCE = 0.015  # against a reference that rounds the activations in the same way
+UNROUNDED_TOLERANCE = 0.08  # for FP8 activations, against one that does not round them
 
 _EXTENDED = ("route_extended", "assign_identity")
 _FIRST_OPS = ("route", "assign", *_EXTENDED)
@@ -69,6 +72,10 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
         return
     if kernel.op == "quantize_rows":
         _check_quantized_rows(pack, kernel)
+        return
+    if kernel.op in ("adapt", "activate"):
+        for experts, lora, tokens, scaled in _adapted(_DTYPES[str(kernel.attributes["dtype"])]):
+            check_lora(experts, lora, tokens, scaled, pack=pack, force=(kernel.name,))
         return
     if kernel.op in _FIRST_OPS:
         counts = (3, 5) if is_direct(kernel) else (3, 16, 2500)
@@ -218,6 +225,48 @@ def _check_quantized_rows(pack: Pack, entry: KernelEntry) -> None:
             and torch.equal(workspace[x.nbytes :].view(torch.float32), scales[:, 0])
         ):
             raise AssertionError(f"rows of {width} have other codes or scales than they should")
+
+
+def check_lora(
+    experts: Experts, lora: Lora, tokens: int, scale_input: bool = False, **options: Any
+) -> None:
+    """The layer equals that on merged weights, and repeats bit for bit."""
+    sizes, device = experts.sizes, experts.gate_up.device
+    x = torch.randn(tokens, sizes.hidden, dtype=sizes.dtype, device=device)
+    logits = torch.randn(tokens, sizes.total, device=device)
+    adapters = len(next(pair for pair in lora if pair)[0])
+    chosen = torch.randint(-1, adapters + 1, [tokens], device=device)
+    chosen[: (tokens + 1) // 2] = adapters - 1  # so that one fills several pieces of a tile
+    given = (x, *reference_route(logits, Routing.softmax(2)), experts, lora, chosen)
+    size, results = workspace_bytes(tokens, 2, experts, lora=True), []
+    for poison in (0xFF, 0x7F):
+        workspace = x.new_full((size,), poison, dtype=torch.uint8)
+        results.append(
+            lora_experts(*given, scale_input=scale_input, workspace=workspace, **options)
+        )
+    error = row_error(results[0], reference_lora(*given, scale_input=scale_input))
+    fp8 = experts.fp8_activations or takes_fp8(experts, options.get("pack"))
+    if not error < (UNROUNDED_TOLERANCE if fp8 else TOLERANCE):
+        raise AssertionError(f"{tokens} tokens with adapters: a row is wrong by {error:.3g}")
+    if not torch.equal(*results):
+        raise AssertionError(f"{tokens} tokens with adapters: two runs gave different bits")
+
+
+def _adapted(dtype: torch.dtype) -> Iterator[tuple[Experts, Lora, int, bool]]:
+    """With the number of tokens, and whether the weights scale the input."""
+    clamped = Activation.swiglu(alpha=torch.rand(5).cuda() + 1, beta=1, limit=1.5)
+    shard = {"expert_offset": 2, "total_experts": 9, "layout": "interleaved", "bias": True}
+    cases: list[tuple[int, int, int, tuple[int, int, int], dict[str, Any]]] = [
+        (1, 2304, 1280, (16, 16, 16), {}),
+        (1500, 520, 328, (8, 40, 64), {"activation": clamped, **shard}),
+        (40, 256, 384, (24, 0, 32), {"layout": "up_first", "shared_experts": 1}),
+        (150, 136, 264, (0, 64, 8), {"activation": Activation.ungated("relu2")}),
+        (90, 256, 128, (16, 8, 0), {"activation": Activation.situ(alpha=4, beta=25)}),
+        (700, 400, 528, (16, 16, 16), {"scheme": "fp8_channel"}),
+    ]
+    for index, (tokens, hidden, intermediate, ranks, options) in enumerate(cases):
+        experts = random_experts(5, hidden, intermediate, dtype, **options)
+        yield experts, random_lora(experts, 3, ranks), tokens, index == 2
 
 
 def scheme_for(kernel: KernelEntry) -> tuple[str | None, int]:

@@ -12,6 +12,8 @@ template <class C> class Epilogue {
   static constexpr bool GEMM1 = C::GEMM1, TRANSPOSED = C::TRANSPOSED;
   static constexpr int TILE_N = C::TILE_N, GROUP_M = C::GROUP_M, M_BLOCKS = C::M_BLOCKS;
   static constexpr bool REQUANTIZES = GEMM1 && C::FP8_TOKENS && !W4A8<C>;
+  // Whether it heeds `both_halves`. The largest tiles have no register to spare.
+  static constexpr bool SPLITS = GEMM1 && M_BLOCKS * TILE_N / 2 < 128;
   static constexpr bool SCALES_ROWS = Format::SCALING == Scaling::rows;
   static constexpr bool WEIGHS_EARLY = !GEMM1 && !C::FUSED_FINALIZE && SPLITS_WEIGHTS<T>;
 
@@ -179,6 +181,8 @@ template <class C> class Epilogue {
     return WIDE && problem_.gated && problem_.requantize.wanted;
   }
 
+  __device__ bool both_halves() const { return SPLITS && problem_.both_halves; }
+
   __device__ int first_channel() const { return first_weight_row_ >> problem_.gated; }
 
   __device__ Requantizer<C> requantizer(int channel = 0) const {
@@ -240,9 +244,10 @@ template <class C> class Epilogue {
   }
 
   __device__ void activate_and_store(Accumulators<C>& acc) const {
-    const bool gated = problem_.gated;
+    const bool gated = problem_.gated && !both_halves();
     const auto store_with = [&](int round, auto activation) {
-      const bool swap = round == 1 || problem_.up_first;
+      const bool swap =
+          SPLITS ? (round == 1) != problem_.up_first : round == 1 || problem_.up_first;
       store(acc, gated ? 1 : 2, round, [&](float* first, float* second) {
         const auto value = [&](int r) {
           const float2 sums = Format::template in_order<C>(first[r], second[r], problem_);
@@ -337,7 +342,8 @@ template <class C> class Epilogue {
     static_assert(THREADS % PASS_CHUNKS == 0);
     int own = thread() % THREADS / PASS_CHUNKS;
     asm volatile("" : "+r"(own));  // or the addresses of all passes are held in registers at once
-    const int tokens = channel < problem_.channels ? min(COUNT, rows_ - first_token) : 0;
+    const int width = problem_.channels << both_halves();
+    const int tokens = channel < width ? min(COUNT, rows_ - first_token) : 0;
     const char* from = staged + own * PITCH;
     T* out = at_offset<T>(tensors_.out, problem_.out_offset) + unsigned(channel);
 #pragma unroll
@@ -348,8 +354,8 @@ template <class C> class Epilogue {
         const int token = slot_of(first_token + own + t) / problem_.top_k;
         add_chunk(out + int64_t{token} * problem_.channels, chunk);
       } else {
-        T* row = out + int64_t{first_row_ + first_token + own} * problem_.channels;
-        *reinterpret_cast<uint4*>(row + t * problem_.channels) = chunk;
+        T* row = out + int64_t{first_row_ + first_token + own} * width;
+        *reinterpret_cast<uint4*>(row + t * width) = chunk;
       }
     }
   }

@@ -100,6 +100,7 @@ struct Problem {
   int64_t table, row_slots, row_weights;  // byte offsets into the workspace
   TokenScales token_scales;
   Requantize requantize;
+  bool both_halves;  // a gated GEMM1 stores f(gate, up) and f(up, gate) in turn, eight of each
 
   __device__ int weight_rows() const { return channels << gated; }
 
