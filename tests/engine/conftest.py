@@ -1,13 +1,11 @@
 import logging
 import os
-from functools import cache
 from importlib.util import find_spec
 
 import pytest
 import torch
-import vllm_checkpoints
 import vllm_environment
-from support import on_cpu
+from support import engine_checkpoints, on_cpu
 
 from cubin_loader import Gpu, moe
 
@@ -21,15 +19,7 @@ if find_spec("vllm"):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Gives a model, and the folder that holds it in a scheme."""
-
-    @cache
-    def written(architecture, scheme, layers=1, seed=0, width=None):
-        model = vllm_checkpoints.random_model(architecture, layers, seed, width)
-        folder = tmp_path_factory.mktemp(f"{architecture}-{scheme}-")
-        return model, vllm_checkpoints.write(folder, model, scheme)
-
-    return written
+    return engine_checkpoints.writer(tmp_path_factory)
 
 
 @pytest.fixture
@@ -37,7 +27,7 @@ def plugin(monkeypatch):
     """Turns the plugin on, through its entry point. Call it to change the setting."""
     from vllm import plugins
 
-    from cubin_loader.integrations.vllm import choice
+    from cubin_loader.integrations.engines import verdicts
 
     def set_to(value):
         monkeypatch.setenv("CUBIN_LOADER_VLLM", value)
@@ -45,7 +35,7 @@ def plugin(monkeypatch):
         plugins.load_general_plugins()
 
     if not torch.cuda.is_available():
-        monkeypatch.setattr(choice, "gpu_of", lambda: Gpu("9.0"))
+        monkeypatch.setattr(verdicts, "gpu_of", lambda: Gpu("9.0"))
     set_to("strict")
     torch.manual_seed(0)
     return set_to

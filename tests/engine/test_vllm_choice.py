@@ -10,14 +10,15 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import vllm
-import vllm_checkpoints
+from support import engine_checkpoints
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm_layers import as_rank, create
 
 from cubin_loader import CubinLoaderError, Gpu
-from cubin_loader.integrations.vllm import choice, experts, method, register
+from cubin_loader.integrations.engines import verdicts
+from cubin_loader.integrations.vllm import experts, method, register
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
 
@@ -31,14 +32,14 @@ def is_ours(made):
 
 def configured(folder, architecture="qwen3", **changes):
     """A configuration with no weights."""
-    config = vllm_checkpoints.random_model(architecture).config | changes
+    config = engine_checkpoints.random_model(architecture).config | changes
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
 def int4(**changes):
-    weights = vllm_checkpoints.INT4 | changes
-    config = vllm_checkpoints.compressed("pack-quantized", weights)
+    weights = engine_checkpoints.INT4 | changes
+    config = engine_checkpoints.compressed("pack-quantized", weights)
     return {"quantization_config": config | {"ignore": [r"re:.*(self_attn|gate$|lm_head)"]}}
 
 
@@ -52,8 +53,8 @@ def test_installed_and_not_turned_on_it_changes_nothing(tmp_path):
     out = subprocess.check_output(
         [sys.executable, "-c", code], env=variables, cwd=tmp_path, text=True
     )
-    name = "cubin_loader.integrations.vllm"
-    assert out.splitlines()[-1] == f"{[name, name + '.setting']} False"
+    names = [f"cubin_loader.integrations.{n}" for n in ("engines", "engines.setting", "vllm")]
+    assert out.splitlines()[-1] == f"{names} False"
 
 
 def test_the_compile_cache_tells_the_settings_apart(plugin):
@@ -98,7 +99,7 @@ def test_one_line_says_which_layers_are_ours_and_why_the_rest_are_not(plugin, tm
     plugin("1")
     config = int4()["quantization_config"]
     fine = {"targets": [r"re:.*layers\.[25]\.mlp\.experts.*"]}
-    fine["weights"] = vllm_checkpoints.INT4 | {"group_size": 16}
+    fine["weights"] = engine_checkpoints.INT4 | {"group_size": 16}
     config["config_groups"]["group_1"] = fine
     config["ignore"].append(r"re:.*layers\.7\..*")
     create(configured(tmp_path, num_hidden_layers=8, quantization_config=config))
@@ -159,7 +160,7 @@ def test_layers_that_stay_with_vllm(plugin, monkeypatch, tmp_path, logged, reaso
     ("gpu", "reason"), [(Gpu("10.0"), "not a Hopper"), (Gpu("9.0", driver="12.4"), "driver")]
 )
 def test_gpus_that_stay_with_vllm(monkeypatch, tmp_path, gpu, reason):
-    monkeypatch.setattr(choice, "gpu_of", lambda: gpu)
+    monkeypatch.setattr(verdicts, "gpu_of", lambda: gpu)
     with pytest.raises(CubinLoaderError, match=reason):
         create(configured(tmp_path))
 

@@ -13,9 +13,9 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import torch
+from support.engine_checkpoints import EXPERTS, error, states
 from vllm.model_executor.layers.fused_moe import all2all_utils
-from vllm_checkpoints import EXPERTS
-from vllm_layers import as_rank, error, expected, load, states
+from vllm_layers import as_rank, expected, load
 
 from cubin_loader.moe.formats.fp8 import quantize_groups
 

@@ -20,7 +20,7 @@ import pytest
 import requests
 import torch
 import vllm_engine
-from vllm_checkpoints import VOCABULARY
+from support.engine_checkpoints import VOCABULARY
 
 pytestmark = [pytest.mark.hopper, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 

@@ -16,20 +16,20 @@ pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine i
 
 import torch
 from safetensors.torch import load_file, save_file
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.platforms import current_platform
-from vllm_checkpoints import EXPERTS, SCHEMES, TOP_K, random_model, write
-from vllm_layers import (
+from support.engine_checkpoints import (
     DEVICE,
-    as_rank,
-    create,
+    EXPERTS,
+    SCHEMES,
+    TOP_K,
     error,
-    expected,
-    load,
-    register_llama4,
+    random_model,
     states,
     tolerance,
+    write,
 )
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.platforms import current_platform
+from vllm_layers import as_rank, create, expected, load, register_llama4
 
 from cubin_loader import moe
 from cubin_loader.moe import arguments

@@ -5,8 +5,9 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM")
 
 import torch
+from support.engine_checkpoints import error, states, tolerance
 from vllm.v1.worker.workspace import lock_workspace
-from vllm_layers import error, expected, load, states, tolerance
+from vllm_layers import expected, load
 
 pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("plugin")]
 

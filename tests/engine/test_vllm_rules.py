@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import torch
+from support.engine_checkpoints import DEVICE, error
 from torch.nn import functional
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -14,7 +15,7 @@ from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.models import cohere2_moe, gemma4
 from vllm.model_executor.models.llama4 import Llama4MoE
-from vllm_layers import DEVICE, configure, error
+from vllm_layers import configure
 
 from cubin_loader import CubinLoaderError
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from cubin_loader import SettingsError
+from cubin_loader.integrations.engines.setting import read_setting
 from cubin_loader.integrations.vllm import register
-from cubin_loader.integrations.vllm.setting import read_setting
 
 
 @pytest.mark.parametrize("value", [None, "", "0", " Off "])
@@ -14,7 +14,7 @@ def test_turned_off_it_does_not_even_import_vllm(monkeypatch, value):
     monkeypatch.setitem(sys.modules, "vllm", None)
     if value is not None:
         monkeypatch.setenv("CUBIN_LOADER_VLLM", value)
-    assert register() is None and not read_setting().on
+    assert register() is None and not read_setting("vLLM").on
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_turned_off_it_does_not_even_import_vllm(monkeypatch, value):
 )
 def test_values_that_turn_it_on(monkeypatch, value, strict, modular):
     monkeypatch.setenv("CUBIN_LOADER_VLLM", value)
-    assert read_setting() == (True, strict, modular, False)
+    assert read_setting("vLLM") == (True, strict, modular, False, "vLLM")
 
 
 @pytest.mark.parametrize("value", ["2", "strcit", "0,strict", "1;strict"])

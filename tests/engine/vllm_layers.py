@@ -1,6 +1,5 @@
 """vLLM's real models, loaders and layers, with no engine around them."""
 
-import re
 import sys
 import tempfile
 from dataclasses import replace
@@ -11,6 +10,7 @@ from unittest.mock import MagicMock
 
 import torch
 import vllm_environment
+from support.engine_checkpoints import DEVICE, block_output
 from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
@@ -21,11 +21,6 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
-from vllm_checkpoints import PROJECTIONS, TOP_K
-
-from cubin_loader import moe
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 vllm_environment.register_models()
 
@@ -101,54 +96,11 @@ def as_rank(monkeypatch, **fields):
     monkeypatch.setattr(moe_wna16, "get_tensor_model_parallel_rank", lambda: parallel.tp_rank)
 
 
-def states(model, tokens):
-    generator = torch.Generator().manual_seed(tokens)
-    values = torch.randn(tokens, model.config["hidden_size"], generator=generator)
-    return values.bfloat16().to(DEVICE)
-
-
 @torch.inference_mode()
 def expected(model, loaded, x):
-    """The MoE block in fp32, from the weights that the checkpoint was made of."""
-    prefix, kind = f"model.layers.{loaded.index}.mlp.", model.config["model_type"]
-    other = {name.removeprefix(prefix): t.to(DEVICE) for name, t in model.others.items()}
-    gate, up, down = (matrix.values.bfloat16().to(DEVICE) for matrix in model.experts[loaded.index])
-    experts, routing = moe.Experts(torch.cat((gate, up), 1), down), moe.Routing.renormalize(TOP_K)
-    if kind == "gpt_oss":
-        experts = moe.Experts(
-            torch.stack((gate, up), 2).flatten(1, 2),
-            down,
-            layout="interleaved",
-            activation=moe.Activation.swiglu(alpha=1.702, beta=1.0, limit=7.0),
-            gate_up_bias=other["experts.gate_up_proj_bias"],
-            down_bias=other["experts.down_proj_bias"],
-        )
-        return moe.reference(x, loaded.block.router(x), experts, routing)
-    if kind == "llama4_text":
-        routed = moe.reference(x, loaded.block.router(x)[0], experts, moe.Routing.llama4())
-        return routed + _shared(other, "shared_expert", x)
-    logits = loaded.block.gate(x)[0]  # rounded as vLLM rounds them, which decides near ties
-    if kind == "qwen3_moe":
-        return moe.reference(x, logits, experts, routing)
-    bias = other["gate.e_score_correction_bias"]
-    routing = moe.Routing.deepseek_v3(TOP_K, groups=4, top_groups=2, bias=bias, scale=2.5)
-    return moe.reference(x, logits, experts, routing) + _shared(other, "shared_experts", x)
-
-
-def _shared(tensors, module, x):
-    gate, up, down = (tensors[f"{module}.{name}.weight"].float() for name in PROJECTIONS)
-    return (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
-
-
-def error(got, wanted):
-    """Of the worst row."""
-    return ((got.float() - wanted.float()).norm(dim=1) / wanted.float().norm(dim=1)).max().item()
-
-
-def tolerance(scheme):
-    """Rounding both GEMMs' inputs to FP8 moves a row by about 4.5%. The CPU's stand-in does not."""
-    rounds = re.search("fp8|compressed_w4a8", scheme) and not re.search("mxfp|_64", scheme)
-    return 0.08 if rounds and DEVICE == "cuda" else 0.01
+    """With the logits rounded as vLLM rounds them, which decides near ties."""
+    logits = (getattr(loaded.block, "gate", None) or loaded.block.router)(x)
+    return block_output(model, x, logits[0] if isinstance(logits, tuple) else logits, loaded.index)
 
 
 @cache

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from cubin_loader import CubinLoaderError
-from cubin_loader.integrations.vllm.setting import VARIABLE, read_setting
+from cubin_loader.integrations.engines.setting import read_setting, variable_of
 
 __all__ = ["register"]
 
@@ -12,7 +12,7 @@ TESTED = "0.33.0"
 
 def register() -> None:
     """Does nothing, and imports nothing, unless the plugin is turned on."""
-    if not read_setting().on:
+    if not read_setting("vLLM").on:
         return
     from vllm import __version__ as found
     from vllm.logger import init_logger
@@ -27,5 +27,5 @@ def register() -> None:
     except (ImportError, AttributeError) as error:
         raise CubinLoaderError(
             f"cubin-loader cannot hook into vLLM {found}: {error}. "
-            f"Install vLLM {TESTED}, or unset {VARIABLE}"
+            f"Install vLLM {TESTED}, or unset {variable_of('vLLM')}"
         ) from error

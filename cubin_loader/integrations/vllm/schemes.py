@@ -15,10 +15,10 @@ from vllm.model_executor.layers.quantization import (
 )
 from vllm.model_executor.layers.quantization.inc.schemes import inc_mxfp4_moe, inc_mxfp8_moe
 
+from cubin_loader.integrations.engines import schemes as common
+from cubin_loader.integrations.engines.schemes import GPTQ, SUBJECT, integers
 from cubin_loader.moe.checkpoint.schemes import base
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
-
-_SUBJECT = "it"  # of the reason that a layer is left to vLLM
 
 
 def scheme_of(stock: Any) -> Scheme:
@@ -31,19 +31,8 @@ def scheme_of(stock: Any) -> Scheme:
 def _fp8(stock: Any) -> Scheme:
     """vLLM makes the blocks finer where a rank's shard would cut them."""
     static = "input_scale" if stock.quant_config.activation_scheme == "static" else None
-    scheme = base.fp8(_SUBJECT, stock.moe_block_shape or base.WHOLE, static)
+    scheme = base.fp8(SUBJECT, stock.moe_block_shape or base.WHOLE, static)
     return scheme._replace(scale=stock.weight_scale_name)
-
-
-def _compressed_fp8(stock: Any) -> Scheme:
-    whole = base.CHANNELS if stock.weight_quant.strategy == "channel" else base.WHOLE
-    static = "input_scale" if stock.static_input_scales else None
-    return base.fp8(_SUBJECT, stock.weight_block_size or whole, static)
-
-
-def _integers(bits: int, group: int, zero_point: str | None, **names: Any) -> Scheme:
-    """AutoRound gives scales a sign, and also writes under the other writers' names."""
-    return base.integers(_SUBJECT, bits, group, zero_point)._replace(signed_scales=True, **names)
 
 
 def _compressed_integers(stock: Any) -> Scheme:
@@ -53,7 +42,7 @@ def _compressed_integers(stock: Any) -> Scheme:
     if stated.type != "int":
         raise ValueError(f"its weights are floats of {stated.num_bits} bits")
     zeros = None if stated.symmetric else "weight_zero_point"
-    return _integers(stated.num_bits, stock.group_size, zeros, data="weight_packed")
+    return integers(stated.num_bits, stock.group_size, zeros, data="weight_packed")
 
 
 def _w4a8(stock: Any) -> Scheme:
@@ -63,12 +52,7 @@ def _w4a8(stock: Any) -> Scheme:
 def _gptq(stock: Any) -> Scheme:
     """This class takes only symmetric ones."""
     stated = stock.quant_config
-    return _integers(stated.weight_bits, stated.group_size, None, **_GPTQ, transposed=True)
-
-
-def _awq(stock: Any) -> Scheme:
-    group = stock.quant_config.group_size
-    return _integers(4, group, "qzeros", **_GPTQ, transposed=True, row_places=base.AWQ_PLACES)
+    return integers(stated.weight_bits, stated.group_size, None, **GPTQ, transposed=True)
 
 
 def _unpacked_gptq_or_awq(stock: Any) -> Scheme:
@@ -79,7 +63,7 @@ def _unpacked_gptq_or_awq(stock: Any) -> Scheme:
         raise ValueError("vLLM's MoeWNA16Method cannot load scales by channel")
     while any(size % group for size in sizes):
         group //= 2
-    return _integers(stated.weight_bits, group, "qzeros" if stated.has_zp else None, **_GPTQ)
+    return integers(stated.weight_bits, group, "qzeros" if stated.has_zp else None, **GPTQ)
 
 
 def _compressed(file: str, name: str) -> type:
@@ -89,32 +73,27 @@ def _compressed(file: str, name: str) -> type:
     return found
 
 
-_GPTQ = {"data": "qweight", "scale": "scales"}
 _MXFP8 = Scheme("fp8_groups", block=base.MXFP8)
-_MXFP4 = Scheme("mxfp4", "weight_packed|weight", block=base.MXFP4)
-_NVFP4 = Scheme("nvfp4", block=base.NVFP4, global_scale="weight_scale_2")
 
 _SCHEMES: dict[type, Scheme | Callable[[Any], Scheme]] = {
     UnquantizedFusedMoEMethod: Scheme(),
     fp8.Fp8MoEMethod: _fp8,
-    mxfp4.Mxfp4MoEMethod: _MXFP4,
-    mxfp4.GptOssMxfp4MoEMethod: _MXFP4,
-    modelopt.ModelOptFp8MoEMethod: Scheme("fp8", input_scale="input_scale"),
+    mxfp4.Mxfp4MoEMethod: common.MXFP4,
+    mxfp4.GptOssMxfp4MoEMethod: common.MXFP4,
+    modelopt.ModelOptFp8MoEMethod: common.MODELOPT_FP8,
     modelopt.ModelOptMxFp8FusedMoE: _MXFP8,
-    modelopt.ModelOptNvFp4FusedMoE: _NVFP4,
-    auto_awq.AutoAWQMoEMethod: _awq,
+    modelopt.ModelOptNvFp4FusedMoE: common.MODELOPT_NVFP4,
+    auto_awq.AutoAWQMoEMethod: common.awq,
     auto_gptq.AutoGPTQMoEMethod: _gptq,
     moe_wna16.MoeWNA16Method: _unpacked_gptq_or_awq,
-    inc_mxfp4_moe.INCMxfp4MoEMethod: _MXFP4,
+    inc_mxfp4_moe.INCMxfp4MoEMethod: common.MXFP4,
     inc_mxfp8_moe.INCMxfp8MoEMethod: _MXFP8,
-    _compressed("w8a8_fp8", "W8A8Fp8"): _compressed_fp8,
+    _compressed("w8a8_fp8", "W8A8Fp8"): common.compressed_fp8,
     _compressed("w8a8_int8", "W8A8Int8"): Scheme("int8", block=base.CHANNELS),
     _compressed("w8a8_mxfp8", "W8A8Mxfp8"): _MXFP8,
     _compressed("wna16", "WNA16"): _compressed_integers,
     _compressed("w4a8_fp8", "W4A8Fp8"): _w4a8,
-    _compressed("w4a4_mxfp4", "W4A4Mxfp4"): _MXFP4,
-    _compressed("w4a8_mxfp4", "W4A8Mxfp4"): _MXFP4,
-    _compressed("w4a4_nvfp4", "W4A4Nvfp4"): _NVFP4._replace(
-        data="weight_packed", global_scale="weight_global_scale", global_divides=True
-    ),
+    _compressed("w4a4_mxfp4", "W4A4Mxfp4"): common.MXFP4,
+    _compressed("w4a8_mxfp4", "W4A8Mxfp4"): common.MXFP4,
+    _compressed("w4a4_nvfp4", "W4A4Nvfp4"): common.COMPRESSED_NVFP4,
 }

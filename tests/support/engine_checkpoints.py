@@ -5,12 +5,16 @@ architecture and seed is the same model in all of them, and its BF16 weights jud
 """
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from safetensors.torch import save_file
 
+from cubin_loader import moe
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 E4M3 = torch.float8_e4m3fn
 VOCABULARY, EXPERTS, TOP_K = 512, 16, 4
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -51,6 +55,7 @@ CONFIGS = {
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
         "first_k_dense_replace": 0,
+        "moe_layer_freq": 1,
         "moe_router_dtype": "float32",
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
@@ -75,6 +80,7 @@ CONFIGS = {
         "num_local_experts": EXPERTS,
         "head_dim": 64,
         "sliding_window": 128,
+        "swiglu_limit": 7.0,
         "max_position_embeddings": 131072,
     },
 }
@@ -169,6 +175,66 @@ def write(folder, model, *schemes, **changes):
     (folder / "config.json").write_text(json.dumps(config | changes))
     save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def writer(folders):
+    """A function that gives a model, and the folder that holds it in a scheme."""
+
+    @cache
+    def written(architecture, scheme, layers=1, seed=0, width=None):
+        model = random_model(architecture, layers, seed, width)
+        return model, write(folders.mktemp(f"{architecture}-{scheme}-"), model, scheme)
+
+    return written
+
+
+def states(model, tokens):
+    generator = torch.Generator().manual_seed(tokens)
+    values = torch.randn(tokens, model.config["hidden_size"], generator=generator)
+    return values.bfloat16().to(DEVICE)
+
+
+@torch.inference_mode()
+def block_output(model, x, logits, index=0):
+    """The MoE block in fp32, from the weights that the checkpoint was made of."""
+    prefix, kind = f"model.layers.{index}.mlp.", model.config["model_type"]
+    other = {name.removeprefix(prefix): t.to(DEVICE) for name, t in model.others.items()}
+    gate, up, down = (matrix.values.bfloat16().to(DEVICE) for matrix in model.experts[index])
+    experts, routing = moe.Experts(torch.cat((gate, up), 1), down), moe.Routing.renormalize(TOP_K)
+    if kind == "gpt_oss":
+        experts = moe.Experts(
+            torch.stack((gate, up), 2).flatten(1, 2),
+            down,
+            layout="interleaved",
+            activation=moe.Activation.swiglu(alpha=1.702, beta=1.0, limit=7.0),
+            gate_up_bias=other["experts.gate_up_proj_bias"],
+            down_bias=other["experts.down_proj_bias"],
+        )
+        return moe.reference(x, logits, experts, routing)
+    if kind == "llama4_text":
+        routed = moe.reference(x, logits, experts, moe.Routing.llama4())
+        return routed + _shared(other, "shared_expert", x)
+    if kind == "qwen3_moe":
+        return moe.reference(x, logits, experts, routing)
+    bias = other["gate.e_score_correction_bias"]
+    routing = moe.Routing.deepseek_v3(TOP_K, groups=4, top_groups=2, bias=bias, scale=2.5)
+    return moe.reference(x, logits, experts, routing) + _shared(other, "shared_experts", x)
+
+
+def _shared(tensors, module, x):
+    gate, up, down = (tensors[f"{module}.{name}.weight"].float() for name in PROJECTIONS)
+    return (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
+
+
+def error(got, wanted):
+    """Of the worst row."""
+    return ((got.float() - wanted.float()).norm(dim=1) / wanted.float().norm(dim=1)).max().item()
+
+
+def tolerance(scheme):
+    """Rounding both GEMMs' inputs to FP8 moves a row by about 4.5%. The CPU's stand-in does not."""
+    rounds = re.search("fp8|compressed_w4a8", scheme) and not re.search("mxfp|_64", scheme)
+    return 0.08 if rounds and DEVICE == "cuda" else 0.01
 
 
 def _around_llama4(text, tensors):
