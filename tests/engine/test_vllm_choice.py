@@ -127,7 +127,7 @@ LEFT = {
     "top_k|topk_ids": ({"num_experts": 64, "num_experts_per_tok": 40}, {}, {}),
     "not torch.float32": ({}, {}, {"dtype": "float32"}),
     "--moe-backend asks for triton": ({}, {}, {"moe_backend": "triton"}),
-    "LoRA": ({}, {}, {"enable_lora": True}),
+    "--max-lora-rank is 128": ({}, {}, {"enable_lora": True, "max_lora_rank": 128}),
     "--all2all-backend is naive": (
         {},
         EXPERT_PARALLEL | {"all2all_backend": "naive"},

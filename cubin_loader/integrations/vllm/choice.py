@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from cubin_loader import moe
 from cubin_loader.integrations.engines import verdicts
 from cubin_loader.integrations.engines.setting import Setting
-from cubin_loader.integrations.vllm import method, rules
+from cubin_loader.integrations.vllm import lora, method, rules
 from cubin_loader.integrations.vllm.dispatched import FORMS
 from cubin_loader.integrations.vllm.schemes import scheme_of
 from cubin_loader.integrations.vllm.weights import Binding
@@ -28,6 +28,8 @@ def decide(layer: Any, stock: Any, setting: Setting) -> Any:
         scheme = scheme_of(stock)
         verdicts.hopper()
         binding = Binding(layer, stock, with_8_bit_inputs(scheme) if setting.w4a8 else scheme)
+        for objection in lora.objections(layer.moe_config, binding):
+            raise ValueError(objection)
         verdicts.plan(binding.stand_in, layer.top_k)
     except verdicts.REFUSALS as refusal:
         verdicts.leave(layer, str(refusal), setting)
@@ -40,7 +42,7 @@ def fused_routing(runner: Any) -> moe.Routing | None:
     layer, config = runner.routed_experts, runner.moe_config
     moves_tokens = config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel
     changes_ids = config.moe_parallel_config.enable_eplb or config.require_decomposed_backend
-    if moves_tokens or changes_ids:
+    if moves_tokens or changes_ids or config.is_lora_enabled:
         return None
     try:
         if routing := rules.routing_of(runner.router, layer.apply_router_weight_on_input):
@@ -66,8 +68,6 @@ def _objections(layer: Any) -> Iterator[str]:
     for name in ("forward_modular", "forward_monolithic"):
         if getattr(type(layer), name) is not getattr(RoutedExperts, name):
             yield f"{type(layer).__name__} runs its experts in its own way"
-    if config.is_lora_enabled:
-        yield "LoRA is on"
     if layer.expert_map_manager.num_fused_shared_experts:
         yield "vLLM has put the shared experts among the routed ones"
     if get_current_vllm_config().parallel_config.enable_elastic_ep:

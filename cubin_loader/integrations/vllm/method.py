@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from cubin_loader.integrations.vllm import gates
 from cubin_loader.integrations.vllm.dispatched import FORMS
 from cubin_loader.integrations.vllm.experts import ModularExperts, MonolithicExperts
+from cubin_loader.integrations.vllm.lora import LoraExperts
 from cubin_loader.integrations.vllm.weights import Binding
 from cubin_loader.moe import Routing
 
@@ -34,6 +35,8 @@ class Method:
 
     @property
     def experts_cls(self) -> Any:
+        if self.moe.is_lora_enabled:
+            return LoraExperts
         if (parallel := self.moe.moe_parallel_config).use_all2all_kernels:
             return FORMS[parallel.all2all_backend]
         return ModularExperts if self.routing is None else MonolithicExperts
