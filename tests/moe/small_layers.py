@@ -10,15 +10,19 @@ import torch
 
 from cubin_loader import moe, open_pack
 from cubin_loader.moe.projections import is_w4a8
-from cubin_loader.moe.testing.check import scheme_for
+from cubin_loader.moe.testing.check import check, scheme_for
 from cubin_loader.moe.testing.samples import as_foreign, random_experts, random_states, transposed
+
+OWN_CASES = ("logits", "tabulate", "quantize_rows", "adapt", "activate")  # no plain layer has them
 
 made = cache(random_experts)
 pack, count = open_pack("moe", allow_quirks=["unordered-sum"]), 0
 entries = {entry.name: entry for entry in pack.manifest.kernels}
 for name in pack.preload():
     entry = entries[name]
-    if entry.op == "quantize_rows":  # W4A8's GEMMs launch it
+    count += 1
+    if entry.op in OWN_CASES:
+        check(pack, entry)
         continue
     dtype = torch.float16 if entry.attributes.get("dtype") == "f16" else torch.bfloat16
     scheme, step = scheme_for(entry)
@@ -49,6 +53,5 @@ for name in pack.preload():
             moe.fused_experts(x, *moe.route(logits, routing), experts, **options)
         else:
             moe.fused_moe(x, logits, experts, routing, **options)
-    count += 1
 torch.cuda.synchronize()
 print(f"ran {count} kernels")
