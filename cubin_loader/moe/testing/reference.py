@@ -263,7 +263,7 @@ def _activate(halves: Tensor, activation: Activation, expert: int) -> Tensor:
             half if cap == torch.inf else cap * (half / cap).tanh()
             for half, cap in zip(halves, (alpha, beta), strict=True)
         )
-        return gate * halves[0].sigmoid() * up
+        return torch.mul(gate * halves[0].sigmoid(), up)
     gate = halves[0].clamp(max=limit)
     if activation.function == "capped_silu":
         value = functional.silu(halves[0]).clamp(max=limit)
