@@ -134,7 +134,7 @@ def test_shared_experts_run_in_the_same_launches(scheme, dtype):
 
 
 @pytest.mark.recorded
-def test_no_option_adds_a_launch_but_to_given_ids_of_a_few_tokens(posing):
+def test_no_option_adds_a_launch(posing):
     plain = random_experts(9, 256, 128, device="cpu")
     full = replace(plain, expert_map=torch.arange(9, dtype=torch.int32), shared_experts=1)
 
@@ -148,10 +148,9 @@ def test_no_option_adds_a_launch_but_to_given_ids_of_a_few_tokens(posing):
         per_token = {"padding": torch.zeros(tokens).bool(), "shared_gate": torch.zeros(tokens)}
         return {"counts_out": counts, "token_count": counts[0], **per_token}
 
-    for tokens in (100, 101):
+    for tokens in (1, 100, 101):
         assert launches(full, tokens, **options(tokens)) == launches(plain, tokens)
-    assert launches(plain, 1) == "route gemv gemv gemv gemv"
-    assert launches(full, 1, **options(1)) == "route gemv gemv assign gemv gemv"
+    assert launches(plain, 1) == "gemv gemv gemv gemv"
     assert "gemv" not in launches(plain, 1, batch_invariant=True)
     with pytest.raises(ValueError, match=r"padding must be \[102\], not \[101\]"):
         launches(full, 102, **options(102) | {"padding": torch.zeros(101).bool()})

@@ -19,7 +19,8 @@ template <class F, class C> void load(const Problem& problem, int row, int k) {
   const char* weights = global_memory.data();
   if constexpr (C::WEIGHT_ROWS == STRIP) {
     using Copier = typename F::template StripCopier<C>;
-    const unsigned start = Copier::start(problem, 1, row / STRIP, k / C::TILE_K);
+    const unsigned expert = chunks(problem.weight_strides.expert);
+    const unsigned start = expert + Copier::start(problem, row / STRIP, k / C::TILE_K);
     Copier(problem, {}).copy(0, weights, {start, problem.depth - k, row / STRIP});
   } else {
     const Tile tile{.channel_tile = row / C::WEIGHT_ROWS};
