@@ -1,6 +1,7 @@
 """The grouped pipeline with LoRA: GEMM1 leaves its sums, and adapters add to both results."""
 
 import math
+from itertools import islice
 from typing import Any, NamedTuple
 
 from cubin_loader import Input, Kernel, NoKernelError
@@ -69,9 +70,9 @@ class Adapted(Grouped):
         if not self.admits(self.gemm1.entry):
             raise NoKernelError(f"{self.gemm1.name} is too large for adapters; use a smaller tile")
         request, rest = self.request, iter(numbers)
-        n, shares, given = (
-            kind._make([next(rest) for _ in kind._fields]) for kind in (Numbers, _Shares, Given)
-        )
+        n = Numbers._make(islice(rest, len(Numbers._fields)))
+        shares = _Shares._make(islice(rest, len(_Shares._fields)))
+        given = Given._make(islice(rest, len(Given._fields)))
         gate, up, down = (_factors(*[next(rest) for _ in range(FACTOR_INPUTS)]) for _ in range(3))
         self._sums_offset, self._seen = given.sums_offset, dict[Kernel, Any]()
         [steps] = super().launches(chooser, workspace, list(n), tokens)
@@ -79,8 +80,8 @@ class Adapted(Grouped):
             chooser.kernel(chooser.choose(op, dtype=request.dtype)) for op in ("adapt", "activate")
         )
         assert adapt.entry.launch.block and self._tiles[0].tokens <= adapt.entry.launch.block[0]
-        rows = (workspace.table1, workspace.row_slots, workspace.row_weights)
-        rows += (self._tiles[0].tokens, request.token_slots)
+        tables = (workspace.table1, workspace.row_slots, workspace.row_weights)
+        rows = (*tables, self._tiles[0].tokens, request.token_slots)
 
         def adapting(kernel: Kernel, source: object, out: object, pair: Any, **shape: Any) -> Any:
             problem, first = self._seen[kernel][1], kernel is self.gemm1

@@ -51,7 +51,8 @@ class Direct(Pipeline):
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
     ) -> list[list[Any]]:
         request, call, (count, each, chunks) = self.request, self.request.call, numbers
-        steps, placing = [], request.placing
+        steps = []
+        placing: dict[Any, Any] = request.placing
         given: dict[Any, object] = {"logits": OWN.logits, "ids_out": OWN.ids_out}
         choices: dict[Any, object] = {"placement": request.placement()}
         if call.routing is None:
