@@ -14,8 +14,8 @@ from typing import Any
 import shape
 
 CONTEXT = 64  # each sequence's prompt, when decoding
-SETTLE, STEPS, ROUNDS = 8, 12, 5  # untimed steps on either side, steps in a round, timed rounds
-NEW = 2 * SETTLE + ROUNDS * STEPS
+SETTLE, STEPS, ROUNDS = 8, 16, 3  # untimed steps on either side, steps in a round, timed rounds
+NEW = 2 * SETTLE + ROUNDS * STEPS  # with CONTEXT, it must fill whole blocks of the cache
 PROFILED = 8  # decode steps
 PREFILLS = 5  # timed, after two to warm up
 

@@ -10,10 +10,10 @@ import torch
 
 from cubin_loader import moe, open_pack
 from cubin_loader.moe.projections import is_w4a8
-from cubin_loader.moe.testing.check import check, scheme_for
+from cubin_loader.moe.testing.check import _dispatches, check, check_dispatch, scheme_for
 from cubin_loader.moe.testing.samples import as_foreign, random_experts, random_states, transposed
 
-OWN_CASES = ("logits", "tabulate", "quantize_rows", "adapt", "activate")  # no plain layer has them
+OWN_CASES = ("logits", "quantize_rows", "adapt", "activate")  # no plain layer has them
 
 made = cache(random_experts)
 pack, count = open_pack("moe", allow_quirks=["unordered-sum"]), 0
@@ -21,6 +21,11 @@ entries = {entry.name: entry for entry in pack.manifest.kernels}
 for name in pack.preload():
     entry = entries[name]
     count += 1
+    if entry.op == "tabulate":
+        for experts, given in _dispatches():
+            if experts.sizes.local <= 32:  # the reference takes minutes on the most experts
+                check_dispatch(experts, given, pack=pack, force=(name,))
+        continue
     if entry.op in OWN_CASES:
         check(pack, entry)
         continue
