@@ -1,16 +1,15 @@
 """`Layer`: the owner of one MoE layer's weights, its routing rule and its plans."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from operator import is_
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from cubin_loader import Kernel, Pack
-from cubin_loader.moe import arguments, dispatch, execution, state
-from cubin_loader.moe.call import NO_ROUTING, WRITTEN, Call, Own, Spec, check_experts, check_routing
+from cubin_loader import Pack
+from cubin_loader.moe import arguments, dispatch, execution, preloading, state
+from cubin_loader.moe.call import NO_ROUTING, WRITTEN, Own, Spec, check_experts, check_routing
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.states import States
 from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits
@@ -123,40 +122,33 @@ class Layer(nn.Module):
         return self._records()[1]
 
     def preload(
-        self, max_tokens: int = 8192, *, top_k: int | None = None, batch_invariant: bool = False
+        self,
+        max_tokens: int = 8192,
+        *,
+        top_k: int | None = None,
+        batch_invariant: bool = False,
+        lora: bool = False,
+        dispatched: bool = False,
     ) -> list[str]:
-        """Fetches and loads each kernel that calls of up to `max_tokens` can use.
+        """Fetches and loads each kernel that calls of up to `max_tokens` can use; gives the names.
 
-        It covers logits and given ids, with 16-bit hidden states and summed rows, and gives the
-        names. A layer with no routing needs `top_k`.
+        It covers logits and given ids, with any option but `fuse_finalize`. `lora` adds
+        `lora_experts`, and `dispatched` adds `dispatched_experts`. With no routing, give `top_k`.
         """
         experts, routing = self._records()
         top_k = routing.top_k if top_k is None and routing else top_k
         arguments.check_count("top_k", top_k, 1, arguments.MAX_TOP_K)
         assert top_k
-        arguments.check_count("max_tokens", max_tokens, 1, arguments.MAX_SLOTS // top_k)
-        anchor, sizes, pack = experts.flat.tensors[0], experts.sizes, moe_pack(self.pack)
-        device, x = (
-            arguments.device_index("experts", anchor),
-            anchor.new_empty(1, sizes.hidden, dtype=sizes.dtype),
-        )
-        ids, weights = (x.new_empty(1, top_k, dtype=t) for t in (torch.int32, torch.float32))
-        calls = [Call(x, experts, None, None, ids, weights, self._scale_input)]
-        calls.append(replace(calls[0], token_count=ids[0, 0]))  # which always needs `assign`
-        if routing:
-            logits = weights.new_empty(1, sizes.total)
-            calls.append(Call(x, experts, logits, routing, scale_input=self._scale_input))
-            calls[-1].token_ids = None if routing.table is None else ids[:, 0]
-        kernels: dict[str, Kernel] = {}
-        for call in calls:
-            call.batch_invariant = batch_invariant
-            spec, tensors = call.flat()
-            planner = execution.plans_for(pack, spec).planner(call, tensors, pack, device)
-            plans = {planner.plan(tokens) for tokens in planner.turning_points(max_tokens)}
-            kernels |= {kernel.name: kernel for plan in plans for kernel in plan.kernels}
+        most = arguments.MAX_SLOTS // (top_k + experts.shared_experts)
+        arguments.check_count("max_tokens", max_tokens, 1, most)
+        uses = list(preloading.usual(experts, routing, top_k, max_tokens))
+        uses += [preloading.adapted(experts, routing, top_k, max_tokens)] if lora else []
+        uses += [preloading.dispatched(experts, max_tokens)] if dispatched else []
+        pack = moe_pack(self.pack)
+        found = [k for use in uses for k in preloading.kernels_of(use, pack, batch_invariant)]
         if self.router is not None:
-            first = product.kernel_for(pack, x, self.router.weight)
-            kernels[first.name] = first
+            found.append(product.kernel_for(pack, uses[0][0].data, self.router.weight))
+        kernels = {kernel.name: kernel for kernel in found}
         for kernel in kernels.values():
             kernel.load()
         return sorted(kernels)

@@ -130,12 +130,16 @@ def _groups(layout: Layout) -> Groups:
     return Groups(*tensors, weights is not None, capacity, alignment, packed, *steps)
 
 
-def _check_rows(
-    x: Tensor, counts: Tensor, experts: Experts, scale: Tensor | None, weights: Tensor | None
-) -> None:
+def check_dispatchable(experts: Experts) -> None:
     check_experts(experts)
     if experts.shared_experts or experts.identity_experts:
         raise ValueError("a dispatch has no rows for shared or identity experts; run them apart")
+
+
+def _check_rows(
+    x: Tensor, counts: Tensor, experts: Experts, scale: Tensor | None, weights: Tensor | None
+) -> None:
+    check_dispatchable(experts)
     sizes, device = experts.sizes, experts.gate_up.device
     arguments.check_tensor("hidden_states", x, (sizes.dtype, E4M3), None, device)
     padded = experts.gate_up.shape[2]

@@ -6,8 +6,11 @@ import pytest
 import torch
 import vllm_environment
 from support import engine_checkpoints, on_cpu
+from support.engine_checkpoints import EXPERTS
 
 from cubin_loader import Gpu, moe
+from cubin_loader.moe import arguments
+from cubin_loader.runtime import loading
 
 if find_spec("vllm"):
     os.environ.update(vllm_environment.VARIABLES)
@@ -47,6 +50,19 @@ def kernels(monkeypatch):
     if not torch.cuda.is_available():
         on_cpu.install(monkeypatch)
         monkeypatch.setattr(moe.Layer, "preload", lambda *_, **__: [])
+
+
+@pytest.fixture
+def launching(driver, tensors, monkeypatch):
+    """The recording driver, with no kernel loaded yet. Our layer launches CPU tensors on it."""
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+    monkeypatch.setattr(arguments, "device_index", lambda name, tensor: 0)
+    monkeypatch.setattr(loading, "_libraries", {})
+    monkeypatch.setattr(loading, "_kernels", {})
+    # vLLM's own product may need Triton.
+    monkeypatch.setattr(GateLinear, "forward", lambda _, x: (x[:, :EXPERTS].clone(), None))
+    return driver
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from vllm_layers import as_rank, expected, load
 
 from cubin_loader.moe.formats.fp8 import quantize_groups
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin", "kernels")]
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin", "deepep")]
 
 RANKS, LOCAL = 2, EXPERTS // 2
 SCHEMES = {"bf16": False, "fp8_block": True, "modelopt_fp8": False, "compressed_int4": False}
@@ -96,9 +96,19 @@ def deepep(monkeypatch, checkpoint):
         monkeypatch.setattr(second, "_globalize_recv_topk_idx", made_global)
 
 
-@pytest.mark.usefixtures("deepep")
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(
+def behind(monkeypatch, wire, folder, backend, graphs):
+    rank = wire.first // LOCAL
+    manager = MagicMock(world_size=RANKS, dp_world_size=RANKS, rank=rank)
+    manager.get_handle.return_value = wire
+    monkeypatch.setattr(all2all_utils, "get_ep_all2all_manager", lambda: manager)
+    place = {"ep_size": RANKS, "ep_rank": rank, "dp_size": RANKS, "dp_rank": rank}
+    as_rank(monkeypatch, use_ep=True, all2all_backend=backend, **place)
+    loaded = load(folder, max_num_batched_tokens=512)
+    loaded.layer.quant_method.moe_kernel.prepare_finalize.use_cudagraph = graphs
+    return loaded
+
+
+each_dispatch = pytest.mark.parametrize(
     ("backend", "graphs", "form"),
     [
         ("deepep_low_latency", False, "BatchedExperts"),
@@ -106,19 +116,31 @@ def deepep(monkeypatch, checkpoint):
         ("deepep_v2", True, "ContiguousExperts"),
     ],
 )
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("scheme", SCHEMES)
+@each_dispatch
 def test_the_ranks_sum_to_the_layer(monkeypatch, checkpoint, scheme, backend, graphs, form):
     model, folder = checkpoint("qwen3", scheme)
     x, total = states(model, 9), 0
     for rank in range(RANKS):
-        wire = Wire(rank)
-        manager = MagicMock(world_size=RANKS, dp_world_size=RANKS, rank=rank)
-        manager.get_handle.return_value = wire
-        monkeypatch.setattr(all2all_utils, "get_ep_all2all_manager", lambda own=manager: own)
-        place = {"ep_size": RANKS, "ep_rank": rank, "dp_size": RANKS, "dp_rank": rank}
-        as_rank(monkeypatch, use_ep=True, all2all_backend=backend, **place)
-        loaded = load(folder, max_num_batched_tokens=512)
-        loaded.layer.quant_method.moe_kernel.prepare_finalize.use_cudagraph = graphs
+        loaded = behind(monkeypatch, wire := Wire(rank), folder, backend, graphs)
         total += loaded(x).float()
         assert (loaded.form, wire.sent_fp8) == (form, SCHEMES[scheme])
     # Rounding to FP8 moves a row by up to 4.5%, and the wire does so on the CPU too.
     assert error(total, expected(model, loaded, x)) < (0.08 if "fp8" in scheme else 0.01)
+
+
+@pytest.mark.recorded
+@each_dispatch
+def test_no_kernel_is_loaded_after_start_up(
+    monkeypatch, checkpoint, launching, backend, graphs, form
+):
+    model, folder = checkpoint("qwen3", "fp8_block")
+    loaded = behind(monkeypatch, Wire(0), folder, backend, graphs)
+    images = len(launching.images)
+    for tokens in (1, 2, 9, 70, 200, 512):
+        loaded(states(model, tokens))
+    assert (loaded.form, len(launching.images)) == (form, images)
+    assert any("tabulate" in each.symbol for each in launching.launches) != graphs

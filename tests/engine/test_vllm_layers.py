@@ -21,21 +21,20 @@ from support.engine_checkpoints import (
     EXPERTS,
     SCHEMES,
     TOP_K,
+    W4A8_TOKENS,
+    W4A8_WIDTH,
     error,
     random_model,
     states,
     tolerance,
     write,
 )
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.platforms import current_platform
 from vllm_layers import as_rank, create, expected, load, register_llama4
 
 from cubin_loader import moe
-from cubin_loader.moe import arguments
 from cubin_loader.moe.formats import packing
 from cubin_loader.moe.routing import product
-from cubin_loader.runtime import loading
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
 computing = pytest.mark.usefixtures("kernels")
@@ -416,22 +415,32 @@ def test_no_smaller_batch_outgrows_the_locked_workspace(plugin, checkpoint, sett
 @pytest.mark.parametrize("invariant", "01")
 @pytest.mark.parametrize("scheme", ["bf16", "modelopt_fp8"])
 def test_real_launches_load_no_kernel_after_start_up(
-    plugin, monkeypatch, checkpoint, driver, tensors, scheme, invariant, setting
+    plugin, monkeypatch, checkpoint, launching, scheme, invariant, setting
 ):
     plugin(setting)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
-    monkeypatch.setattr(arguments, "device_index", lambda name, tensor: 0)
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
     model, folder = checkpoint("qwen3", scheme)
     loaded = load(folder, max_num_batched_tokens=600)
-    images = len(driver.images)
-    # vLLM's own product may need Triton.
-    monkeypatch.setattr(GateLinear, "forward", lambda _, x: (x[:, :EXPERTS].clone(), None))
+    images = len(launching.images)
     for tokens in (1, 2, 4, 9, 33, 128, 300, 600):
         x, padding = states(model, tokens), torch.zeros(tokens, dtype=torch.bool)
         loaded(x, padding)
-    gemms = {each.symbol for each in driver.launches if "gem" in each.symbol}
-    assert len(driver.images) == images and len(gemms) >= 2
+    gemms = {each.symbol for each in launching.launches if "gem" in each.symbol}
+    assert len(launching.images) == images and len(gemms) >= 2
     assert any("direct" in symbol for symbol in gemms) == (invariant == "0")
-    assert any("logits" in each.symbol for each in driver.launches) == (invariant == "0")
+    assert any("logits" in each.symbol for each in launching.launches) == (invariant == "0")
+
+
+@pytest.mark.recorded
+@both_forms
+def test_w4a8_launches_fp8_kernels_on_a_large_batch(plugin, checkpoint, launching, setting):
+    plugin(setting)
+    model, folder = checkpoint("qwen3", "compressed_w4a8", width=W4A8_WIDTH)
+    loaded = load(folder, max_num_batched_tokens=W4A8_TOKENS)
+    images = len(launching.images)
+    for tokens in (W4A8_TOKENS, 40, 1):
+        launching.launches.clear()
+        loaded(states(model, tokens))
+        quantizes = any("quantize_rows" in each.symbol for each in launching.launches)
+        assert quantizes == (tokens == W4A8_TOKENS)
+    assert len(launching.images) == images

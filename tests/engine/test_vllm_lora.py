@@ -15,9 +15,9 @@ from vllm_layers import load
 from cubin_loader import moe
 from cubin_loader.moe.testing.merged import random_lora, reference_lora
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin", "kernels")]
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
 
-ADAPTERS, RANK = 3, 8
+ADAPTERS, RANK, MOST_TOKENS = 3, 8, 2048
 
 
 def as_vllm_loads(lora, index, experts, joined):
@@ -29,6 +29,27 @@ def as_vllm_loads(lora, index, experts, joined):
     return [gate_a, down_a], [both, down_b]
 
 
+def with_adapters(monkeypatch, loaded, lora, joined=False):
+    """Wraps the layer as vLLM does, and gives its state of which token has which adapter."""
+    experts, settings = loaded.layer.quant_method.binding.experts(), loaded.config.lora_config
+    with set_current_vllm_config(loaded.config):
+        wrapped = (FusedMoE3DWithLoRA if joined else FusedMoEWithLoRA)(loaded.block.experts)
+        wrapped.create_lora_weights(ADAPTERS, settings, loaded.config.model_config.hf_config)
+        # vLLM imports this only where Triton can run.
+        monkeypatch.setattr(punica_gpu, "LoRAKernelMeta", LoRAKernelMeta, raising=False)
+        state = punica_gpu.PunicaWrapperGPU(MOST_TOKENS, 64, DEVICE, lora_config=settings)
+        wrapped.set_mapping(state)
+    for index in range(ADAPTERS):  # after the views were made
+        wrapped.set_lora(index, *as_vllm_loads(lora, index, experts, joined))
+    return state
+
+
+def choose(state, adapters):
+    numbers = [index + 1 for index in adapters]  # vLLM numbers adapters from 1
+    state.update_metadata(LoRAMapping(numbers, numbers), [1, 2, 3], ADAPTERS + 1, 1000)
+
+
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(
     ("architecture", "scheme", "joined"),
     [
@@ -42,28 +63,32 @@ def test_each_token_takes_its_adapter(checkpoint, monkeypatch, architecture, sch
     model, folder = checkpoint(architecture, scheme)
     loaded = load(folder, enable_lora=True, max_loras=ADAPTERS, max_lora_rank=2 * RANK)
     assert loaded.form == "LoraExperts"
-    experts, settings = loaded.layer.quant_method.binding.experts(), loaded.config.lora_config
+    experts = loaded.layer.quant_method.binding.experts()
     lora = random_lora(experts, ADAPTERS, (RANK,) * 3)
     lora = lora._replace(up=(lora.gate[0], lora.up[1])) if joined else lora
-    with set_current_vllm_config(loaded.config):
-        wrapped = (FusedMoE3DWithLoRA if joined else FusedMoEWithLoRA)(loaded.block.experts)
-        wrapped.create_lora_weights(ADAPTERS, settings, loaded.config.model_config.hf_config)
-        # vLLM imports this only where Triton can run.
-        monkeypatch.setattr(punica_gpu, "LoRAKernelMeta", LoRAKernelMeta, raising=False)
-        state = punica_gpu.PunicaWrapperGPU(64, 64, DEVICE, lora_config=settings)
-        wrapped.set_mapping(state)
-    for index in range(ADAPTERS):  # after the views were made
-        wrapped.set_lora(index, *as_vllm_loads(lora, index, experts, joined))
-
+    state = with_adapters(monkeypatch, loaded, lora, joined)
     ours, routed = loaded.layer.quant_method.moe_kernel.fused_experts, {}
     apply = ours.apply
     monkeypatch.setattr(ours, "apply", lambda **given: routed.update(given) or apply(**given))
     x = states(model, 9)
     for chosen in ([0, 0, 2, -1, 1, 2, -1, 1, 0], [-1] * 9):
-        numbers = [index + 1 for index in chosen]  # vLLM numbers adapters from 1
-        state.update_metadata(LoRAMapping(numbers, numbers), [1, 2, 3], ADAPTERS + 1, 1000)
+        choose(state, chosen)
         out = loaded(x)
         slots = (routed["topk_ids"], routed["topk_weights"])
         wanted = reference_lora(x, *slots, experts, lora, torch.tensor(chosen, device=DEVICE))
         assert error(out, wanted) < 0.01
         assert (error(out, moe.reference_experts(x, *slots, experts)) > 0.3) == (max(chosen) >= 0)
+
+
+@pytest.mark.recorded
+def test_no_kernel_is_loaded_after_start_up(checkpoint, monkeypatch, launching):
+    model, folder = checkpoint("qwen3", "bf16")
+    options = {"max_loras": ADAPTERS, "max_lora_rank": RANK, "max_num_batched_tokens": MOST_TOKENS}
+    loaded = load(folder, enable_lora=True, **options)
+    lora = random_lora(loaded.layer.quant_method.binding.experts(), ADAPTERS, (RANK,) * 3)
+    state, images = with_adapters(monkeypatch, loaded, lora), len(launching.images)
+    for tokens in (1, 9, 300, MOST_TOKENS):
+        choose(state, [1] * tokens)
+        loaded(states(model, tokens))
+    assert len(launching.images) == images
+    assert any("adapt" in each.symbol for each in launching.launches)

@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM")
 
 import torch
-from support.engine_checkpoints import error, states, tolerance
+from support.engine_checkpoints import W4A8_TOKENS, W4A8_WIDTH, error, states, tolerance
 from vllm.v1.worker.workspace import lock_workspace
 from vllm_layers import expected, load
 
@@ -37,6 +37,15 @@ def test_we_are_as_near_to_the_model_as_vllm_is(plugin, checkpoint, architecture
     print(architecture, scheme, stock.form, "ours, vLLM's, between: %.4f %.4f %.4f" % errors)  # noqa: UP031
     assert stock.form != ours.form and errors[0] < 1.25 * errors[1]
     assert errors[2] < 1.5 * tolerance(scheme)
+
+
+@both_forms
+def test_w4a8_rounds_the_activations_of_a_large_batch(plugin, checkpoint, setting):
+    plugin(setting)
+    model, folder = checkpoint("qwen3", "compressed_w4a8", width=W4A8_WIDTH)
+    loaded, x = load(folder, max_num_batched_tokens=W4A8_TOKENS), states(model, W4A8_TOKENS)
+    found = error(loaded(x), expected(model, loaded, x))
+    assert tolerance("compressed_int4") < found < tolerance("compressed_w4a8")
 
 
 @both_forms

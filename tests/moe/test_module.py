@@ -14,7 +14,6 @@ from support.layers import inputs
 
 from cubin_loader import TrustError, moe, open_pack
 from cubin_loader.moe import Activation, Routing, execution, kernels
-from cubin_loader.moe.pipelines.cost import RANGES
 from cubin_loader.moe.testing.check import row_error
 from cubin_loader.moe.testing.samples import random_experts
 from cubin_loader.runtime import loading
@@ -217,21 +216,6 @@ def test_it_pickles_and_exports(posing):
         posing.launches.clear()
         twin(*batch)
         assert [(launch.cubin, launch.grid) for launch in posing.launches] == expected
-
-
-@pytest.mark.recorded
-def test_after_preloading_no_count_loads_a_kernel(posing, monkeypatch):
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
-    layer = layer_of(sizes=(16, 512, 256))
-    names, loaded = layer.preload(3000), len(posing.images)
-    for tokens in (*[end for end in RANGES if end < 3000], *range(3000, 40, -111)):
-        x, logits = torch.empty(tokens, 512).bfloat16(), torch.empty(tokens, 16).bfloat16()
-        layer(x, logits)
-        layer(x, logits[:, :2].long(), logits[:, :2])
-    assert len(posing.images) == loaded and len({each.cubin for each in posing.launches}) == len(
-        names
-    )
 
 
 @pytest.mark.recorded

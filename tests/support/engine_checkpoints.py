@@ -17,6 +17,7 @@ from cubin_loader import moe
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 E4M3 = torch.float8_e4m3fn
 VOCABULARY, EXPERTS, TOP_K = 512, 16, 4
+W4A8_WIDTH, W4A8_TOKENS = 1024, 4096  # from about here, the cost model gives GEMM1 FP8 tokens
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 _COMMON = {

@@ -1,6 +1,6 @@
 """The experts classes behind the dispatches that group their rows by expert."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from cubin_loader.moe.pipelines.workspace import has_fp8_rows
 
 class _Dispatched(ModularExperts):
     expects_unquantized_inputs = False  # `wire_format` decides that
+    further_calls: ClassVar = {"dispatched": True}
 
     @staticmethod
     def wire_format(experts: moe.Experts) -> Any:
@@ -25,12 +26,6 @@ class _Dispatched(ModularExperts):
         if not has_fp8_rows(experts) or getattr(experts.gate_up, "input_scale", None) is not None:
             return FusedMoEQuantConfig.make()
         return FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[FP8_GROUP, FP8_GROUP])
-
-    def preload(self, max_tokens: int) -> None:
-        super().preload(max_tokens)
-        sizes, device = (experts := self.binding.experts()).sizes, experts.gate_up.device
-        row = torch.empty(1, sizes.hidden, dtype=sizes.dtype, device=device)
-        moe.dispatched_experts(row, row.new_zeros(sizes.local, dtype=torch.int32), experts)
 
     def run(self, rows: Tensor, counts: Tensor, workspace: Tensor, **options: Any) -> None:
         options |= {"workspace": workspace.view(torch.uint8)}

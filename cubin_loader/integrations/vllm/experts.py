@@ -1,6 +1,6 @@
 """The layer as vLLM's two kinds of experts class: one is given ids, and the other logits."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from cubin_loader.moe.arguments import MAX_SLOTS, ceil_div
 
 class _Experts(FusedMoEExperts):
     expects_unquantized_inputs = True  # the first kernel quantizes them
+    further_calls: ClassVar[dict[str, bool]] = {}  # for `Layer.preload`
 
     def __init__(
         self,
@@ -44,7 +45,8 @@ class _Experts(FusedMoEExperts):
     def preload(self, max_tokens: int) -> None:
         layer = moe.Layer(self.binding.experts(), self.routing)
         most = min(max_tokens, MAX_SLOTS // self.top_k)
-        layer.preload(most, top_k=self.top_k, batch_invariant=self.batch_invariant)
+        calls = {"batch_invariant": self.batch_invariant, **self.further_calls}
+        layer.preload(most, top_k=self.top_k, **calls)
 
     @staticmethod
     def activation_format() -> Any:

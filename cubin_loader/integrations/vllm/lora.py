@@ -1,7 +1,7 @@
 """The experts class for an engine with LoRA. It reads the adapters in vLLM's own buffers."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ def objections(config: Any, binding: Binding) -> Iterator[str]:
 
 
 class LoraExperts(LoRAExpertsMixin, ModularExperts):
+    further_calls: ClassVar = {"lora": True}
     _lora: moe.Lora | None = None
 
     def set_lora_context(self, context: Any) -> None:

@@ -1,8 +1,9 @@
 """Chooses a pipeline and its two GEMMs, for each number of tokens."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from weakref import ref
 
 import numpy
@@ -119,12 +120,12 @@ class Planner:
             self._times[entry.name] = numpy.sum(times, 0).tolist()
         return self._times[entry.name][index]
 
-    def turning_points(self, most: int) -> Iterable[int]:
+    def turning_points(self, most: int) -> Iterator[int]:
         """Counts up to `most` that between them have every plan that any of those counts has."""
-        if self._saved or any(bounds.multiple_of > 1 for bounds, _ in self._bounds):
-            return range(1, most + 1)
-        edges = [
-            (edge or 0) // n for bounds, n in self._bounds for edge in (bounds.min, bounds.max)
-        ]
-        counts = {*cost.RANGES, most, *(edge + step for edge in edges for step in (-1, 0, 1))}
-        return [count for count in counts if 1 <= count <= most]
+        edges = [*cost.RANGES, *saved.edges(self._saved), 0, most]
+        edges += [(edge or 0) // n for b, n in self._bounds for edge in (b.min, b.max)]
+        # Between two edges, the plans repeat with this period.
+        period = math.lcm(*(bounds.multiple_of for bounds, _ in self._bounds))
+        stretches = pairwise(sorted({edge + step for edge in edges for step in (0, 1, 2)}))
+        for start, stop in stretches:
+            yield from range(max(start, 1), min(start + period, stop, most + 1))

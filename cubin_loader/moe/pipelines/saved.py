@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 from cubin_loader import Gpu, Pack
 from cubin_loader.moe.kernels import EARLIER
@@ -9,6 +10,7 @@ from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.tuning import Choices
 
 _BUCKET_STEP = 1.5  # the most that neighbouring buckets differ by, from 2 on
+_REACH = math.sqrt(_BUCKET_STEP) + 1e-9  # of a bucket, on either side
 
 
 def buckets(most: int) -> list[int]:
@@ -37,4 +39,10 @@ def layer_key(request: Request) -> str:
 def preferred(saved: Mapping[int, tuple[str, ...]], tokens: int) -> tuple[str, ...]:
     """The kernels of the nearest bucket. Far from any, the cost model is left to choose."""
     near = {abs(math.log(size / tokens)): kernels for size, kernels in saved.items()}
-    return near[min(near)] if near and min(near) < math.log(_BUCKET_STEP) / 2 + 1e-9 else ()
+    return near[min(near)] if near and min(near) < math.log(_REACH) else ()
+
+
+def edges(saved: Mapping[int, object]) -> list[int]:
+    """The counts next to which `preferred` can change."""
+    middles = [math.isqrt(below * above) for below, above in pairwise(sorted(saved))]
+    return middles + [int(size * factor) for size in saved for factor in (_REACH, 1 / _REACH)]
