@@ -1,12 +1,15 @@
 """cubin-loader's layer, as a user gets it by default."""
 
+import tempfile
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from cases import Batch, Model
 from reference import Weight
 
-from cubin_loader import moe
+from cubin_loader import Pack, moe, open_pack
 
 
 def routing_of(model: Model, bias: torch.Tensor) -> moe.Routing:
@@ -33,6 +36,18 @@ def experts_of(model: Model, gate_up: Weight, down: Weight) -> moe.Experts:
     return moe.Experts.quantized(*pair, total_experts=model.experts, **options)
 
 
-def factory(model: Model, gate_up: Weight, down: Weight) -> Callable[[Batch], torch.Tensor]:
+def factory(
+    model: Model, gate_up: Weight, down: Weight, **options: Any
+) -> Callable[[Batch], torch.Tensor]:
     experts = experts_of(model, gate_up, down)
-    return lambda b: moe.fused_moe(b.hidden_states, b.logits, experts, routing_of(model, b.bias))
+    layer = partial(moe.fused_moe, **options)
+    return lambda b: layer(b.hidden_states, b.logits, experts, routing_of(model, b.bias))
+
+
+def pack_like(capability: str) -> Pack:
+    """With only the twins of the kernels that such a GPU would load."""
+    from cubin_loader.moe.testing.twins import rules_like  # which 0.1.0 lacks
+
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as rules:
+        print(rules_like(open_pack("moe").manifest, capability), file=rules, flush=True)
+        return open_pack("moe", quirks=rules.name)
