@@ -4,7 +4,6 @@ An eager call skips torch's dispatcher, which would double its host time. `run` 
 by torch.compile.
 """
 
-from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
@@ -15,9 +14,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from cubin_loader import Pack, ops
 from cubin_loader.moe import arguments, execution
-from cubin_loader.moe.call import WRITTEN, Call, Spec, check_routing
+from cubin_loader.moe.call import WRITTEN, Call, Spec, check_experts, check_routing
 from cubin_loader.moe.execution import Result, plans_for, router_for
-from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.records import rebuild
 from cubin_loader.moe.routing import product
@@ -33,7 +31,8 @@ def run(call: Call) -> Result:
             out = None
         if out is not None:
             return out
-    call = _autocast(call)
+    check_experts(call.experts)
+    call.hidden_states = autocast(call.hidden_states, call.experts.sizes.dtype)
     call.check_inputs()
     call.check_outputs()
     if not is_traced(call.data):
@@ -129,18 +128,11 @@ def is_traced(first_input: Tensor) -> bool:
     )
 
 
-def _autocast(call: Call) -> Call:
+def autocast(x: Any, dtype: torch.dtype) -> Any:
     """Under autocast the hidden states take the weights' type, as in a linear layer."""
-    x, experts = call.hidden_states, call.experts
-    if (
-        not (isinstance(x, Tensor) and isinstance(experts, Experts))
-        or x.dtype == experts.sizes.dtype
-    ):
-        return call
-    casts = (
-        x.dtype in arguments.FLOATS and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    )
-    return replace(call, hidden_states=x.to(experts.sizes.dtype)) if casts else call
+    if not isinstance(x, Tensor) or x.dtype == dtype or x.dtype not in arguments.FLOATS:
+        return x
+    return x.to(dtype) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
 
 
 def _identity(pack: Pack | None) -> str:

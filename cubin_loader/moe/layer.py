@@ -84,7 +84,8 @@ class Layer(nn.Module):
         if logits is None and topk_ids is None and (router := self.router) is not None:
             shared = {name: options[name] for name in _OF_ROUTER if name in options}
             shared.setdefault("pack", self.pack)
-            logits = router_logits(hidden_states, router.weight, router.bias, **shared)  # type: ignore[arg-type]
+            hidden_states = dispatch.autocast(hidden_states, self._sizes.dtype)
+            logits = router_logits(hidden_states, router.weight, router.bias, **shared)
         if topk_weights is not None and topk_ids is None:
             logits, topk_ids = None, logits
         if not options and (logits is None or topk_ids is None):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cubin_loader import Pack, ops
 from cubin_loader.moe import arguments, dispatch, execution
-from cubin_loader.moe.call import Call
+from cubin_loader.moe.call import Call, check_experts
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.pipelines.adapted import FACTOR_INPUTS, Adapted, Given
@@ -66,6 +66,8 @@ def lora_experts(
 
     A workspace has `workspace_bytes(..., lora=True)`.
     """
+    check_experts(experts)
+    hidden_states = dispatch.autocast(hidden_states, experts.sizes.dtype)
     arguments.check_tensor("hidden_states", hidden_states, arguments.DTYPES, None)
     if topk_ids is None:
         raise TypeError("topk_ids must be a tensor, not None")

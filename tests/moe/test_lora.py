@@ -39,6 +39,15 @@ def test_the_reference_adds_each_pair_to_its_projection(layout):
     assert row_error(out, project(inner, experts.down[0], lora.down)) < 0.002
 
 
+def test_autocast_casts_the_hidden_states(device):
+    experts = random_experts(4, 256, 128, device=device)
+    ((x, *slots), chosen), lora = batch_for(experts, 5), random_lora(experts, 3, RANKS)
+    expected = moe.lora_experts(x, *slots, experts, lora, chosen)
+    with torch.autocast(device, torch.bfloat16):
+        out = moe.lora_experts(x.float(), *slots, experts, lora, chosen)
+    assert out.dtype == x.dtype and row_error(out, expected.float()) < TOLERANCE
+
+
 @pytest.mark.recorded
 @pytest.mark.parametrize("scheme", [None, "fp8_block", "int4"])
 def test_the_launches(posing, scheme):

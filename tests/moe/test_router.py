@@ -58,6 +58,16 @@ def test_a_layer_with_a_router_needs_no_logits(device):
     assert torch.equal(layer(x, logits), moe.fused_moe(x, logits, experts, TOP2))
 
 
+@pytest.mark.parametrize("tokens", [3, 100])
+def test_autocast_casts_the_hidden_states_and_leaves_the_sums_in_fp32(device, tokens):
+    x, weight, _ = operands(tokens, device, weight_type=torch.float32)
+    layer = moe.Layer(random_experts(12, 128, 64, device=device), TOP2, router=weight)
+    logits, out = moe.router_logits(x, weight), layer(x)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(moe.router_logits(x, weight), logits)
+        assert torch.equal(layer(x.float()), out)
+
+
 def test_the_router_is_loaded_in_place_and_moved():
     _, weight, _ = operands(1, "cpu")
     layer = moe.Layer(random_experts(12, 128, 64, device="cpu"), TOP2, router=weight)

@@ -77,7 +77,14 @@ def in_torch(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Non
         torch.mm(x, weight.T, out=out)
         return
     if weight.dtype == x.dtype and x.is_cuda:
-        sums = torch.mm(x, weight.T, out_dtype=torch.float32)
+        with torch.autocast("cuda", enabled=False):
+            sums = torch.mm(x, weight.T, out_dtype=torch.float32)
     else:
-        sums = x.float() @ weight.float().T
+        sums = in_fp32(x, weight)
     torch.add(sums, 0 if bias is None else bias, out=out)
+
+
+def in_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.mT`, also where autocast would round it."""
+    with torch.autocast(x.device.type, enabled=False):
+        return x.float() @ weight.float().mT

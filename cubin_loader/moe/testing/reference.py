@@ -17,6 +17,7 @@ from cubin_loader.moe.formats.int4 import Int4
 from cubin_loader.moe.formats.packing import Prepared
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.weights import Quantized
+from cubin_loader.moe.routing.product import in_fp32
 from cubin_loader.moe.routing.rule import Routing, Score
 
 _ADA, _HOPPER = (8, 9), (9, 0)
@@ -161,7 +162,7 @@ def reference_experts(
             halves = _on_tensor_cores(fp8_states, token, experts, expert)
         else:
             gate_up = experts.by_half(_dense(experts.gate_up, expert)[None])[0, ..., :hidden]
-            halves = x[token] @ gate_up.mT
+            halves = in_fp32(x[token], gate_up)
         halves = halves * weight if scale_input else halves
         if gate_up_bias is not None:
             halves = halves + experts.by_half(gate_up_bias)[expert, :, None]
@@ -170,7 +171,7 @@ def reference_experts(
         rows = _activate(halves, activation, expert)
         if fp8_activations:
             rows = _to_fp8(rows.to(experts.sizes.dtype), experts.down, expert).dequantize()
-        rows = rows @ _dense(experts.down, expert)[:hidden, :intermediate].T
+        rows = in_fp32(rows, _dense(experts.down, expert)[:hidden, :intermediate])
         if down_bias is not None:
             rows = rows + down_bias[expert, :hidden]
         out.index_add_(0, token, rows if scale_input else rows * weight)
