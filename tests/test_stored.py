@@ -10,13 +10,16 @@ import shutil
 import struct
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 
 from cubin_loader import Gpu, ManifestError, NoKernelError, Pack, TrustError, moe, open_pack
+from cubin_loader.moe import kernels
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.pipelines import saved
 from cubin_loader.moe.pipelines.request import Request
+from cubin_loader.moe.survey import Survey
 from cubin_loader.moe.testing.samples import random_experts
 from kernel_manifest.source_layout import digest
 
@@ -119,11 +122,30 @@ def test_a_tuning_file_of_version_2():
     assert explanation.tuned and pack.choices(H100).get("own key") == {3: ("a", "b"), 8: ()}
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "int4", "int4_128"])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *("nvfp4", "mxfp4", "int4", "int4_128"),
+        *("int4_zp", "int4_zp_128", "int8", "int8_channel", "fp8_groups", "mxfp8"),
+    ],
+)
 def test_prepared_weights(scheme):
-    kept = torch.load("prepared.pt")[scheme]
+    kept = (torch.load("prepared.pt") | torch.load(SECOND / "prepared.pt"))[scheme]
     stored = moe.Prepared(**kept["prepared"])
     assert torch.equal(stored.dequantize(0), kept["values"])
     # The shipped kernels still read this layout.
     fresh = moe.prepare(stored.restore(), "gate_first")
     assert fresh.tiling == stored.tiling and torch.equal(fresh.data, stored.data)
+
+
+def test_a_survey():
+    record = msgspec.json.decode((SECOND / "survey.json").read_bytes(), type=Survey)
+    [case] = record.cases
+    assert (record.card.capability, case.shape.top_k, case.times[case.chosen]) == ("8.9", 2, 10)
+
+
+@pytest.mark.parametrize("earlier", kernels.EARLIER)
+def test_every_released_kernel_keeps_its_name(earlier):
+    """Tuning files, quirk rules and `force` hold those names."""
+    old, new = ({k.name for k in open_pack(p).manifest.kernels} for p in (earlier, kernels.PACK))
+    assert old - new == set()
