@@ -157,7 +157,7 @@ def test_layers_that_stay_with_vllm(plugin, monkeypatch, tmp_path, logged, reaso
 
 
 @pytest.mark.parametrize(
-    ("gpu", "reason"), [(Gpu("10.0"), "not a Hopper"), (Gpu("9.0", driver="12.4"), "driver")]
+    ("gpu", "reason"), [(Gpu("10.0"), "not a Hopper"), (Gpu("9.0", driver="11.8"), "driver")]
 )
 def test_gpus_that_stay_with_vllm(monkeypatch, tmp_path, gpu, reason):
     monkeypatch.setattr(verdicts, "gpu_of", lambda: gpu)
