@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm_layers import as_rank, expected, load
 
 from cubin_loader.moe.formats.fp8 import quantize_groups
+from cubin_loader.moe.testing.check import TOLERANCE, UNROUNDED_TOLERANCE
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin", "deepep")]
 
@@ -129,7 +130,8 @@ def test_the_ranks_sum_to_the_layer(monkeypatch, checkpoint, scheme, backend, gr
         total += loaded(x).float()
         assert (loaded.form, wire.sent_fp8) == (form, SCHEMES[scheme])
     # Rounding to FP8 moves a row by up to 4.5%, and the wire does so on the CPU too.
-    assert error(total, expected(model, loaded, x)) < (0.08 if "fp8" in scheme else 0.01)
+    bound = UNROUNDED_TOLERANCE if "fp8" in scheme else TOLERANCE
+    assert error(total, expected(model, loaded, x)) < bound
 
 
 @pytest.mark.recorded

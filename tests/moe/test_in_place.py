@@ -14,7 +14,7 @@ from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.formats.foreign import row_order
 from cubin_loader.moe.molds import molded
 from cubin_loader.moe.projections import projection
-from cubin_loader.moe.testing.check import TOLERANCE, foreign_layers, row_error
+from cubin_loader.moe.testing.check import TOLERANCE, UNROUNDED_TOLERANCE, foreign_layers, row_error
 from cubin_loader.moe.testing.samples import (
     as_foreign,
     random_experts,
@@ -24,7 +24,7 @@ from cubin_loader.moe.testing.samples import (
 
 BF16, E8M0 = torch.bfloat16, torch.float8_e8m0fnu
 TOP2 = Routing.renormalize(2)
-UNROUNDED_FP8_TOLERANCE = 0.1  # rows of a few hundred channels average little of the rounding out
+
 ORDERS = [(shuffle, blocked) for shuffle in (0, 16, 32) for blocked in (False, True)]
 
 
@@ -132,7 +132,7 @@ def faults(label, experts, pack, counts=(1, 9, 150, 1300)):
     for tokens in counts:
         batch = (*inputs(tokens, experts), experts, TOP2)
         error = row_error(moe.fused_moe(*batch, pack=pack), moe.reference(*batch))
-        if not error < (UNROUNDED_FP8_TOLERANCE if fp8 else TOLERANCE):
+        if not error < (UNROUNDED_TOLERANCE if fp8 else TOLERANCE):
             yield f"{label}, {tokens} tokens: {error:.3g}"
 
 

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from cubin_loader import moe
+from cubin_loader.moe.testing.check import TOLERANCE, UNROUNDED_TOLERANCE
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 E4M3 = torch.float8_e4m3fn
@@ -235,7 +236,7 @@ def error(got, wanted):
 def tolerance(scheme):
     """Rounding both GEMMs' inputs to FP8 moves a row by about 4.5%. The CPU's stand-in does not."""
     rounds = re.search("fp8|compressed_w4a8", scheme) and not re.search("mxfp|_64", scheme)
-    return 0.08 if rounds and DEVICE == "cuda" else 0.01
+    return UNROUNDED_TOLERANCE if rounds and DEVICE == "cuda" else TOLERANCE
 
 
 def _around_llama4(text, tensors):
