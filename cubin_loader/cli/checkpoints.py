@@ -27,7 +27,7 @@ def inspect(
     """Say whether a model's MoE layers can run, with which kernels and in how much memory."""
     import torch
 
-    from cubin_loader.moe.checkpoint import files, inspection
+    from cubin_loader.moe.checkpoint import block, files, inspection
     from cubin_loader.moe.checkpoint.architectures.table import described
 
     try:
@@ -50,6 +50,8 @@ def inspect(
         lines += [f"layers {runs(kind.layers)}", *common.table(rows)]
     for problem, layers in found.problems.items():
         lines.append(f"layers {runs(layers)}: {problem}" if layers else problem)
+    if found.unread:
+        lines.append(f"warning: {block.unread_warning(found.unread)}")
     if found.runs:
         lines.append(f"{found.bytes_per_rank / 2**30:.2f} GiB a rank, for the MoE blocks' weights")
     common.report(as_json, found, *lines)

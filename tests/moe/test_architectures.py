@@ -1,7 +1,9 @@
 """Each architecture, as transformers saves it, against transformers' own block."""
 
 import json
+import re
 from functools import partial, reduce
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -9,49 +11,18 @@ import msgspec
 import pytest
 import torch
 from support.checkpoints import edit_config, edit_tensors, load, output
+from support.models import blocks, config_class, on_meta, tiny, transformers
 
 from cubin_loader import moe
 from cubin_loader.moe import CheckpointError
-from cubin_loader.moe.checkpoint.architectures.table import ARCHITECTURES
+from cubin_loader.moe.checkpoint.architectures.table import ARCHITECTURES, REFUSED
 from cubin_loader.moe.testing.check import row_error
 
-transformers = pytest.importorskip("transformers")
-
-# Each goes to the types that have such a setting. Limits are low enough to matter.
-SETTINGS = {"hidden_size": 64, "num_hidden_layers": 1, "num_layers": 1, "vocab_size": 8}
-SETTINGS |= {"num_attention_heads": 2, "num_key_value_heads": 2, "swiglu_limit": 0.75}
-SETTINGS |= {"n_group": 4, "topk_group": 2, "num_kv_shared_layers": 0, "enable_moe_block": True}
-for value, keys in {
-    0: "pad_token_id bos_token_id eos_token_id first_k_dense_replace num_dense_layers "
-    "moe_layer_start_index hidden_size_per_layer_input",
-    1: "n_shared_experts num_shared_experts",
-    2.5: "routed_scaling_factor moe_routed_scaling_factor moe_router_scaling_factor route_scale",
-    3: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts moe_top_k",
-    12: "num_experts num_local_experts n_routed_experts moe_num_experts",
-    16: "q_lora_rank kv_lora_rank o_lora_rank ffn_hidden_size",
-    32: "intermediate_size moe_intermediate_size expert_ffn_hidden_size",
-    48: "shared_expert_intermediate_size shared_intermediate_size share_expert_dim "
-    "moe_shared_expert_intermediate_size",
-}.items():
-    SETTINGS |= dict.fromkeys(keys.split(), value)
 SITU = {"hidden_act": "situ", "swiglu_limits": None}
-SPARSE = {"mlp_layer_types": ["sparse"]}
-OWN_SETTINGS = {
-    "deepseek_v2": {"topk_method": "group_limited_greedy"},
-    "deepseek_v4": {"mlp_layer_types": ["moe"]},
-    "laguna": {"moe_router_logit_softcapping": 1.5},
-    "longcat_flash": {"zero_expert_num": 5},
-    "granitemoehybrid": {"layer_types": ["attention"]},
-    "hunyuan_v1_moe": {"head_dim": 32},
-    "kimi_linear": {"layer_types": ["full_attention"], "num_expert_group": 4},
-    "lfm2_moe": {"layer_types": ["full_attention"]},
-    "llama4": {"num_experts_per_tok": 1, "intermediate_size_mlp": 16},
-    "nemotron_h": {"layers_block_type": ["moe"], "moe_latent_size": 32},
-    "step3p5": {"swiglu_limits": [0.75], "swiglu_limits_shared": [0.5]},
-}
-# One type for each description. test_checkpoints.py has more of those that share one.
+# One type for each description is also cut for ranks.
 UNLIKE = {repr(model): kind for kind, model in reversed(ARCHITECTURES.items())}
-TYPES = sorted({*UNLIKE.values(), "qwen3_vl_moe"})
+# Step 3.7's text model is step3p5, and Kimi K2 is DeepSeek-V3 by another name.
+TYPES = sorted(ARCHITECTURES.keys() - {"step3p7", "kimi_k2"})
 IN_MEMORY = [(kind, False) for kind in ("laguna", "minimax_m2", "nemotron_h", "step3p5")]
 
 
@@ -63,45 +34,68 @@ def _no_gradients():
 
 def saved(kind, folder, original=True, implementation="eager", **changes):
     """Returns the first layer's MoE block, with its shared experts, as a function."""
-    known = transformers.CONFIG_MAPPING
-    name = next((text for text in (f"{kind}_text", kind) if text in known), None)
-    if name is None:
-        pytest.skip(f"this transformers has no {kind}")
-    fields = known[name]().to_dict().keys()
-    settings = SETTINGS | SPARSE
-    settings = {key: value for key, value in settings.items() if key in fields}
-    config = known[name](**settings | OWN_SETTINGS.get(kind, {}) | changes)
-    config._experts_implementation = implementation
-    source = __import__(type(config).__module__.replace("configuration", "modeling"), fromlist="*")
-    stem = type(config).__name__.removesuffix("Config")
-    kinds = (getattr(source, f"{stem}{end}", None) for end in ("ForCausalLM", "Model"))
-    with torch.device("meta"):
-        model = next(filter(None, kinds))(config)
-    layer = model.base_model.layers[0]
-    block = next(m for m in layer.modules() if hasattr(m, "experts"))
-    model.to_empty(device="cpu").eval()
-    for tensor in layer.state_dict().values():
-        if tensor.is_floating_point():
-            tensor.copy_((torch.randn_like(tensor) * 0.2).bfloat16())
-        else:
-            tensor.random_(12)
+    model = on_meta(tiny(kind, **changes), implementation).to_empty(device="cpu")
+    block = blocks(model)[0]
+    block.randomize()
     model.save_pretrained(folder, save_original_format=original)
-
-    def compute(x, *token_ids):
-        if kind == "gemma4":  # its router and its experts lie in the layer itself
-            return block.experts(x, *block.router(x)[:0:-1])
-        out = block(x[None], *token_ids)
-        out = (out[0] if isinstance(out, tuple) else out).view(x.shape)
-        return out + layer.shared_mlp(x) if hasattr(layer, "shared_mlp") else out
-
-    return compute
+    return block
 
 
 @pytest.mark.parametrize(("kind", "original"), [(k, True) for k in TYPES] + IN_MEMORY)
-def test_what_transformers_saves(tmp_path, kind, original):
+def test_what_transformers_saves(tmp_path, caplog, kind, original):
     expected = saved(kind, tmp_path, original)(x := torch.randn(40, 64))
-    ranks = {"ep_size": 2, "tp_size": 3} if original else {}
+    ranks = {"ep_size": 2, "tp_size": 3} if original and kind in UNLIKE.values() else {}
     assert row_error(output(tmp_path, x, shared=True, **ranks), expected) < 1e-5
+    assert "no use for" not in caplog.text
+
+
+def test_every_type_of_transformers_with_experts_has_been_looked_at():
+    sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    found = {s.parent.name for s in sources if re.search(rb"\nclass \w+Experts\(", s.read_bytes())}
+    with_encoders = {"nllb_moe", "switch_transformers"}
+    if not transformers.__version__.startswith("5.17."):
+        pytest.skip("later releases add types, which are refused as unknown")
+    assert found - with_encoders <= ARCHITECTURES.keys() | REFUSED.keys()
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_type_that_is_like_no_other_is_refused_with_the_cause(tmp_path, kind):
+    config_class(kind)().save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=re.escape(". ".join(REFUSED[kind]))):
+        load(tmp_path)
+
+
+def test_the_remedy_for_a_block_that_ends_in_a_norm(tmp_path):
+    block = saved("axk1", tmp_path)
+    ours = output(tmp_path, x := torch.randn(9, 64), shared=True, architecture="deepseek_v3")
+    assert row_error(block.module.post_mlp_layernorm(ours), block(x)) < 1e-5
+
+
+def test_tensors_that_an_architecture_has_no_use_for_are_named(tmp_path, caplog, run):
+    saved("qwen2_moe", tmp_path)
+    load(tmp_path, architecture="olmoe")
+    warning = "no use for the block's shared_expert_gate.weight."
+    assert warning in caplog.text
+    assert warning in run("inspect", tmp_path, "--architecture", "olmoe").out
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("axk2", {"n_group": None, "topk_group": None}),
+        ("cohere2_moe", {"expert_selection_fn": "softmax", "norm_topk_prob": False}),
+        ("cohere2_moe", {"num_shared_experts": 0, "norm_topk_prob": False}),
+        ("cohere2_moe", {"shared_expert_combination_strategy": "sum"}),
+        ("deepseek_v3", {"n_shared_experts": 0}),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 0}),
+        ("granitemoe_swa", {"shared_intermediate_size": 0}),
+        ("nemotron_h", {"mlp_bias": True}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_settings_that_change_the_block(tmp_path, kind, changes):
+    expected = saved(kind, tmp_path, **changes)(x := torch.randn(40, 64))
+    assert row_error(output(tmp_path, x, shared=True), expected) < 1e-5
 
 
 def test_situ(tmp_path):
@@ -109,6 +103,8 @@ def test_situ(tmp_path):
     from transformers.integrations.finegrained_fp8 import FP8Experts
     from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 
+    if "gate_softcap" not in FP8Experts._apply_gate.__code__.co_names:
+        pytest.skip("this transformers has no situ")
     expected = saved("olmoe", tmp_path, implementation="batched_mm")
     caps = SimpleNamespace(gate_softcap=0.75, up_softcap=2.0)
     edit_config(
@@ -142,13 +138,12 @@ def test_a_norm_after_latent_experts(tmp_path):
 
 
 def test_an_unknown_type_can_be_described(tmp_path):
-    expected = saved("jamba", tmp_path, expert_layer_offset=0, attn_layer_offset=0)(
-        x := torch.randn(9, 64)
-    )
-    with pytest.raises(CheckpointError, match=r"'jamba' is not known.*moe\.Architecture"):
+    expected = saved("jamba", tmp_path)(x := torch.randn(9, 64))
+    edit_config(tmp_path, model_type="mine")
+    with pytest.raises(CheckpointError, match=r"'mine' is not known.*moe\.Architecture"):
         load(tmp_path)
-    jamba = moe.Architecture(score="softmax", normalize=False)
-    assert row_error(output(tmp_path, x, architecture=jamba), expected) < 1e-5
+    mine = moe.Architecture(score="softmax", normalize=False)
+    assert row_error(output(tmp_path, x, architecture=mine), expected) < 1e-5
 
 
 def test_names_and_keys_of_ones_own(tmp_path):
@@ -184,6 +179,8 @@ def test_names_and_keys_of_ones_own(tmp_path):
         (SITU, "lacks activation_situ_beta"),
         (SITU | {"activation_situ_beta": -1}, "must be above 0"),
         ({"hidden_act": "gelu", "swiglu_limits": [7.0]}, "no kernel for a clamp after gelu"),
+        ({"model_type": "aria", "hidden_act": "gelu"}, "only 'silu' is known"),
+        ({"model_type": "ernie4_5_moe", "moe_norm_min": 0.25}, "only 1e-12 is known"),
         ({"scoring_func": "softmax"}, "only sigmoid is known"),
         ({"num_experts_per_tok": 13}, "cannot route as config.json says"),
         ({"hidden_size": "wide"}, "hidden_size in config.json is 'wide'"),

@@ -207,7 +207,7 @@ def test_gpt_oss_in_mxfp4(tmp_path):
         ({"quantization_config": {"quant_algo": "INT4_AWQ"}}, "quant_algo is 'INT4_AWQ'"),
         ({"quantization_config": DEEPSEEK_FP8 | {"weight_block_size": [1, 16]}}, r"\[1, 16\]"),
         ({"quantization_config": DEEPSEEK_FP8}, "is torch.float32, and the configuration says"),
-        ({"model_type": "jamba"}, "'jamba' is not known"),
+        ({"model_type": "mine"}, "'mine' is not known"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"norm_topk_prob": None}, "lacks norm_topk_prob"),
         ({"hidden_size": 64}, r"gate_proj.weight is \[256, 128\]"),

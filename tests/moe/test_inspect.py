@@ -70,6 +70,16 @@ def test_it_takes_the_description_of_an_unknown_architecture(model, run):
     )
 
 
+def test_a_shard_that_is_larger_than_the_memory(model, run, monkeypatch):
+    def refuse(name, *arguments, **options):
+        raise RuntimeError(f"unable to mmap {name}: Cannot allocate memory (12)")
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
+    assert run("inspect", model).code == 0
+    with pytest.raises(moe.CheckpointError, match=r"cannot map .*add memory or swap"):
+        moe.load_experts(model, 0, device="cpu")
+
+
 def test_progress_is_shown_when_asked_for(model, capsys):
     edit_config(model, num_hidden_layers=3)  # which makes the last one predict a further token
     assert list(moe.load_layers(model, device="cpu")) == [0, 1, 2]

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from support.checkpoints import BLOCK, edit_config, edit_tensors, load, output, plain, write
+from support.checkpoints import (
+    BLOCK,
+    assert_inspect_agrees,
+    edit_config,
+    edit_tensors,
+    load,
+    output,
+    plain,
+    write,
+)
 
 from cubin_loader import moe
 from cubin_loader.moe import CheckpointError
@@ -259,6 +268,29 @@ def test_w4a8_is_the_default_where_the_checkpoint_asks(tmp_path, settings, store
         assert load(tmp_path, tp_rank=rank, tp_size=size).experts.fp8_activations is expected
 
 
+@pytest.mark.parametrize("scheme", ["blocks", "MXFP8", "GPTQ", "INT8", "MXFP4", "NVFP4"])
+def test_a_quantized_router(tmp_path, run, scheme):
+    expected = write(tmp_path, *SCHEMES[scheme][::-1], router=True)(x := tokens())
+    assert row_error(output(tmp_path, x), expected) < 1e-5
+    assert_inspect_agrees(run, tmp_path)
+
+
+def test_gptq_need_not_say_what_it_left_out(tmp_path):
+    expected = write(tmp_path, either("shared", int4(128, gptq=True)), GPTQ, shared=128)
+    assert row_error(output(tmp_path, x := tokens(), shared=True), expected(x)) < 1e-5
+
+
+def test_a_tensor_that_is_grouped_along_the_other_axis(tmp_path):
+    def regroup(tensors):
+        tensors[name] = tensors[name].view(-1, 8)
+
+    name = f"{DOWN}.weight_scale_inv"
+    write(tmp_path, *SCHEMES["MXFP8"][::-1])
+    edit_tensors(tmp_path, regroup)
+    with pytest.raises(CheckpointError, match=rf"{name} is \[64, 8\].*wrong axis"):
+        load(tmp_path)
+
+
 def test_unpacked_int4_must_fit_in_four_bits(tmp_path):
     write(tmp_path, *SCHEMES["W4A8 unpacked"][::-1])
     edit_tensors(tmp_path, lambda tensors: tensors[f"{DOWN}.weight"][3].fill_(8))
@@ -285,6 +317,24 @@ def test_a_layer_that_is_left_out(tmp_path, scheme, listed):
     settings, store = SCHEMES[scheme]
     compute, x = write(tmp_path, either("layers.1.", store), settings | listed, layers=2), tokens()
     assert [row_error(output(tmp_path, x, n), compute(x, n)) < 1e-5 for n in (0, 1)] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "store"),
+    [
+        (ASYMMETRIC | {"group_size": 128}, with_zeros(128, "gptq")),
+        ({"bits": 8}, int8(128, "gptq")),
+        ({"bits": 8}, int4(128, gptq=True)),  # so the rule was for a dense MLP
+    ],
+)
+def test_a_rule_for_the_name_in_memory_holds_if_the_tensors_bear_it_out(tmp_path, rule, store):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[name.replace(".mlp.", ".block_sparse_moe.")] = tensors.pop(name)
+
+    expected = write(tmp_path, store, GPTQ | {"dynamic": {r"+:.*\.mlp\.": rule}})(x := tokens())
+    edit_tensors(tmp_path, rename)
+    assert row_error(output(tmp_path, x), expected) < 1e-5
 
 
 def test_a_scheme_for_each_module(tmp_path):
@@ -431,6 +481,7 @@ def test_a_bad_shared_expert_fails_only_those_who_ask_for_it(tmp_path):
         (BLOCKS | {"weight_block_size": [128, 0]}, r"blocks of \[128, 0\]"),
         (BLOCKS | {"weight_block_size": 128}, "not as their quant_method writes them"),
         (BLOCKS | {"ignore": ["re:("]}, "is faulty"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config.*at run time"),
         ({"quant_method": "bitsandbytes"}, "known are fp8"),
     ],
 )

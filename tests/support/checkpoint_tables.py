@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from cubin_loader.moe.checkpoint.architectures.table import ARCHITECTURES
+from cubin_loader.moe.checkpoint.architectures.table import ARCHITECTURES, REFUSED
 from cubin_loader.moe.checkpoint.schemes.table import WRITERS
 
 
@@ -18,7 +18,7 @@ def architectures():
     for name, model in ARCHITECTURES.items():
         routing = [
             model.score.replace("_", "-"),
-            model.selection_bias and "bias",
+            model.selection_bias and "bias" + " on the logits" * (model.bias_on == "logit"),
             model.groups and f"groups by {model.groups.replace('_', ' ')}",
             model.normalize and ("normalized" if model.normalize is True else "maybe normalized"),
             model.scale != 1 and "scaled",
@@ -34,10 +34,17 @@ def architectures():
             said(model.limit, "limit after the SiLU" if model.limit_after_silu else "limit"),
             model.biased and "biases",
             model.shared_gate and "gated shared expert",
+            model.averaged and "may be softmax, and averaged with its shared expert",
             model.latent and "may be latent",
         ]
         kinds[tuple(", ".join(filter(None, words)) for words in (routing, others))].append(name)
     return [(", ".join(names), *kind) for kind, names in kinds.items()]
+
+
+def refused():
+    return [
+        (name, cause[0].upper() + cause[1:], remedy) for name, (cause, remedy) in REFUSED.items()
+    ]
 
 
 def schemes():
@@ -45,7 +52,8 @@ def schemes():
 
 
 def filled(page):
-    for head, rows in (("`model_type`", architectures()), ("`quant_method`", schemes())):
+    tables = {"`model_type`": architectures(), "Refused": refused(), "`quant_method`": schemes()}
+    for head, rows in tables.items():
         body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
         page, count = re.subn(rf"(?m)^(\| {head} \|.*\n.*\n)(\|.*\n)*", rf"\g<1>{body}", page)
         assert count == 1

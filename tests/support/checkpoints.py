@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cubin_loader import moe
+from cubin_loader.moe.records import flatten
 
 EXPERTS, HIDDEN = 3, 128
 BLOCK = "model.layers.0.mlp"
@@ -18,19 +19,44 @@ def load(folder, layer=0, **options):
 
 def output(folder, x, layer=0, ep_size=1, tp_size=1, shared=False, token_ids=None, **options):
     """The sum over all ranks."""
-    total, latent = 0, None
+    routed, beside = 0, 0
     for rank in range(ep_size * tp_size):
         ranks = {"ep_rank": rank // tp_size, "tp_rank": rank % tp_size}
         loaded = load(folder, layer, ep_size=ep_size, tp_size=tp_size, **ranks, **options)
         latent = loaded.latent
-        inner = x @ latent.down.weight.float().T if latent else x
-        routed = moe.reference(
+        inner = _project(x, latent.down) if latent else x
+        routed += moe.reference(
             inner, loaded.logits(x), loaded.experts, loaded.routing, token_ids=token_ids
         )
-        total += routed @ latent.up.weight.float().T if latent else routed
         if shared and loaded.shared and rank < tp_size:
-            total += moe.reference_experts(x, *loaded.shared.route(x), loaded.shared.experts)
-    return total
+            beside += moe.reference_experts(x, *loaded.shared.route(x), loaded.shared.experts)
+    if latent and latent.norm is not None:
+        routed = torch.rms_norm(routed, routed.shape[1:], latent.norm.float(), 1e-5)
+    return (_project(routed, latent.up) if latent else routed) + beside
+
+
+def _project(x, projection):
+    weight, bias = projection
+    weight = weight.float() if isinstance(weight, torch.Tensor) else weight.dequantize(0)
+    return x @ weight.T + (0 if bias is None else bias)
+
+
+def assert_inspect_agrees(run, folder, ep_size=1, tp_size=1):
+    """It has the layers that load, the bytes of their fullest rank, and no tensor left over."""
+    said = run("inspect", folder, "--ep-size", ep_size, "--tp-size", tp_size, "--json")
+    found = json.loads(said.out)
+    assert (said.code, found["problems"], found["unread"]) == (0, {}, [])
+    ranks = {"ep_rank": ep_size - 1, "ep_size": ep_size, "tp_size": tp_size}
+    layers = moe.load_layers(folder, device="cpu", **ranks)
+    assert sorted(index for kind in found["kinds"] for index in kind["layers"]) == list(layers)
+    parts = [(*each, each.shared, each.latent) for each in layers.values()]
+    assert found["bytes_per_rank"] == _bytes(parts)
+
+
+def _bytes(part):
+    if isinstance(part, tuple | list):
+        return sum(map(_bytes, part))
+    return sum(tensor.nbytes for tensor in flatten(part).tensors)
 
 
 def edit_config(folder, file="config.json", **changes):
@@ -49,14 +75,19 @@ def plain(name, n, k):
     return {"weight": weight}, weight.float()
 
 
-def write(folder, store, quantization, intermediate=128, layers=1, shared=0):
+def write(folder, store, quantization, intermediate=128, layers=1, shared=0, router=False):
     """A Qwen3-MoE. `store(module, n, k)` gives a matrix's tensors, and what they stand for.
 
-    Returns a function of x and the layer, which computes the block from those matrices.
+    With `router`, it stores that too. Returns a function of x and the layer, which computes
+    the block from those matrices.
     """
     tensors, weights = {}, {}
     for block in (f"model.layers.{layer}.mlp" for layer in range(layers)):
-        tensors[f"{block}.gate.weight"] = torch.randn(EXPERTS, HIDDEN) / 8
+        weights[block] = torch.randn(EXPERTS, HIDDEN) / 8
+        parts = {"weight": weights[block]}
+        if router:
+            parts, weights[block] = store(f"{block}.gate", EXPERTS, HIDDEN)
+        tensors |= {f"{block}.gate.{end}": t.contiguous() for end, t in parts.items()}
         widths = {f"{block}.experts.{expert}": intermediate for expert in range(EXPERTS)}
         widths |= {f"{block}.shared_expert": shared} if shared else {}
         for module, width in widths.items():
@@ -75,7 +106,7 @@ def write(folder, store, quantization, intermediate=128, layers=1, shared=0):
 
     def compute(x, layer=0):
         block = f"model.layers.{layer}.mlp"
-        best, ids = (x @ tensors[f"{block}.gate.weight"].T).topk(2)
+        best, ids = (x @ weights[block].T).topk(2)
         shares = torch.zeros(len(x), EXPERTS).scatter(1, ids, best.softmax(1))
         total = sum(shares[:, e, None] * expert(f"{block}.experts.{e}", x) for e in range(EXPERTS))
         return total + expert(f"{block}.shared_expert", x) if shared else total

@@ -1,6 +1,7 @@
 """Reads one layer's MoE block: the router, the experts, and what surrounds them."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -32,6 +33,9 @@ _SHARED_SIZES = (
     "share_expert_dim",
     "moe_num_shared_experts",
 )
+_WEIGHTS = ("weight", "qweight")  # how the names of a linear layer's codes start
+# Writers store these, and the result needs them in some schemes or in none.
+_SPARE = ("g_idx", "qzeros", "weight_shape", "_zero_point", "input_scale", "input_global_scale")
 
 
 class Block:
@@ -44,22 +48,23 @@ class Block:
         self._identities = config.get(self._model.identity_experts, int)
         self._choices = count + self._identities
         width = config.size("latent") if config.has("latent") else self._hidden
+        self.unread: list[str] = []  # after `read`, the block's tensors that had no part in it
         self.routed = StoredExperts(
             checkpoint, f"{self._prefix}.{name}", count, width, activation_of(config)
         )
 
     def read(self) -> LoadedLayer:
         config, model, rank = self._config, self._model, self._target.rank
+        self._tensors.seen.clear()
         routing = self._routing()
-        router = self._find([f"{name}.weight" for name in model.router])
-        bias = router.removesuffix("weight") + "bias"
-        ranks = bias.removeprefix(f"{self._prefix}.") in model.selection_bias
+        router = next(filter(self._is_linear, model.router), model.router[0])
+        bias, ranks = self._find([f"{router}.bias"]), f"{router}.bias" in model.selection_bias
         has_bias = model.biased or (bias in self._tensors.names and not ranks)
         experts = self.routed.read(config.size("intermediate"), self._target)
         if self._identities:  # one rank has them, so that the ranks' sum has them once
             own = 0 if rank.ep_rank or rank.tp_rank else self._identities
             experts = replace(experts, total_experts=self._choices, identity_experts=own)
-        weight, epsilon = self._floats(router, self._choices, self._hidden), None
+        weight, epsilon = self._scorer(router, self._choices), None
         if model.router_norm:
             gain = self._floats(self._find([model.router_norm]), self._hidden)
             weight = weight.float() * gain.float() * self._hidden**-0.5
@@ -67,7 +72,25 @@ class Block:
         loaded = LoadedLayer(
             experts, routing, weight, self._floats(bias, self._choices) if has_bias else None
         )
-        return loaded.within(Surroundings(_tried(self._shared), _tried(self._latent), epsilon))
+        loaded = loaded.within(Surroundings(_tried(self._shared), _tried(self._latent), epsilon))
+        self.unread = self._unread()
+        return loaded
+
+    def _unread(self) -> list[str]:
+        """Named from the block, with `#` for an expert's number."""
+        model, start, modules = self._model, f"{self._prefix}.", [self._prefix]
+        if self._prefix.rpartition(".")[2].isdigit():  # the layer itself, with its attention
+            names = (*model.experts, *model.router, *model.shared)
+            modules = [start + name.partition(".")[0] for name in names]
+        there = {name for module in modules for name in self._checkpoint.inside(module)}
+        stored, seen = (
+            {re.sub(r"\.\d+\.", ".#.", name.removeprefix(start)) for name in names}
+            for names in (there, self._tensors.seen)
+        )
+        unread = stored - seen - set(model.selection_bias)
+        # The other ranks leave down's bias to the first.
+        spare = (*_SPARE, "bias") if self._target.rank.tp_rank else _SPARE
+        return sorted(name for name in unread if not name.endswith(spare))
 
     def _routing(self) -> Routing:
         config, model, tensors = self._config, self._model, {}
@@ -112,8 +135,14 @@ class Block:
         activation = activation_of(self._config, shared=True)
         stored = StoredExperts(self._checkpoint, module, None, self._hidden, activation)
         name = self._model.shared_gate
-        gate = self._floats(self._find([f"{name}.weight"]), 1, self._hidden) if name else None
-        return SharedExpert(stored.read(stored.intermediate(), self._target), gate)
+        gate = self._scorer(name, 1) if name else None
+        if self._model.averaged:  # the sigmoid of 0 is a half
+            _, dtype, device, _ = self._target
+            gate = torch.zeros(1, self._hidden, dtype=dtype, device=device)
+        if not (width := stored.intermediate()):  # transformers saves empty tensors for none
+            self._tensors.seen.update(self._checkpoint.inside(module))
+            return None
+        return SharedExpert(stored.read(width, self._target), gate)
 
     def _latent(self) -> Latent | None:
         if not self._config.has("latent"):
@@ -135,6 +164,18 @@ class Block:
             weight[0] if isinstance(weight, Tensor) else weight, None if bias is None else bias[0]
         )
 
+    def _is_linear(self, name: str) -> bool:
+        return any(self._checkpoint.has(f"{self._prefix}.{name}.{end}") for end in _WEIGHTS)
+
+    def _scorer(self, name: str, n: int) -> Tensor:
+        """A router's weight or a gate's. It is small, so if it is quantized it becomes fp32."""
+        plain, tensors = self._find([f"{name}.weight"]), self._tensors
+        floats = plain in tensors.names and tensors.dtype(plain) in arguments.FLOATS
+        if floats or not self._is_linear(name):
+            return self._floats(plain, n, self._hidden)
+        weight = self._projection(name, n, self._hidden).weight
+        return weight if isinstance(weight, Tensor) else weight.dequantize(0)
+
     def _find(self, names: Sequence[str]) -> str:
         """The first that is there, or else the one for an error to name."""
         whole = [f"{self._prefix}.{name}" for name in names]
@@ -142,12 +183,19 @@ class Block:
 
     def _floats(self, name: str, *shape: int) -> Tensor:
         if (dtype := self._tensors.dtype(name)) not in arguments.FLOATS:
-            raise no_kernel(f"{name} is quantized", "a quantized router or gate")
+            raise no_kernel(f"{name} is {dtype}", "any but floats there")
         if self._tensors.shape(name) != [1, *shape]:
             self._tensors.check_shape(name, shape)
         if (device := self._target.device).type == "meta":
             return torch.empty(shape, dtype=dtype, device=device)
         return self._tensors.read(name).view(shape).to(device, copy=True)
+
+
+def unread_warning(names: Iterable[str]) -> str:
+    return (
+        f"the architecture has no use for the block's {', '.join(names)}. "
+        "If the model uses these, the result will differ from its own"
+    )
 
 
 def _tried(read: Callable[[], T]) -> T | CheckpointError:

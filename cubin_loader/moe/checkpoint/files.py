@@ -52,9 +52,11 @@ def read_json(path: Path) -> dict[str, Any]:
 class Tensors:
     """With an index, a shard is opened only when one of its tensors is read."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, *, headers_only: bool = False) -> None:
+        # torch maps a file for writing, which Linux refuses for one larger than the memory.
+        self._folder, self._framework = folder, "numpy" if headers_only else "pt"
         self._opened: dict[str, Any] = {}
+        self.seen = set[str]()  # the tensors whose header or values were asked for
         if (folder / _INDEX).exists():
             self.names: dict[str, str] = read_json(folder / _INDEX).get("weight_map", {})
         else:
@@ -100,6 +102,7 @@ class Tensors:
     def _slices(self, name: str) -> Any:
         if name not in self.names:
             raise CheckpointError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        self.seen.add(name)
         try:
             return self._open(self.names[name]).get_slice(name)
         except SafetensorError:
@@ -111,7 +114,11 @@ class Tensors:
         if file not in self._opened:
             path = self._folder / Path(str(file)).name
             try:
-                self._opened[file] = safe_open(path, "pt")
+                self._opened[file] = safe_open(path, self._framework)
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"cannot read {path} ({error}); download it again") from None
+            except RuntimeError as error:
+                raise CheckpointError(
+                    f"cannot map {path} ({error}); add memory or swap, or save smaller shards"
+                ) from None
         return self._opened[file]

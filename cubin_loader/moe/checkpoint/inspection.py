@@ -41,6 +41,7 @@ class Report:
     bytes_per_rank: int = 0
     kinds: list[Kind] = field(default_factory=list)
     problems: dict[str, list[int]] = field(default_factory=dict)  # each with its layers
+    unread: list[str] = field(default_factory=list)  # tensors of the blocks that would not be used
 
 
 def inspect(
@@ -52,7 +53,7 @@ def inspect(
     architecture: Architecture | str | None,
 ) -> Report:
     try:
-        checkpoint = Checkpoint(folder, architecture)
+        checkpoint = Checkpoint(folder, architecture, headers_only=True)
         layers = checkpoint.layers()
     except CheckpointError as error:
         return Report(problems={str(error): []})
@@ -74,6 +75,7 @@ def inspect(
             report.kinds.append(kind)
         report.kinds[report.kinds.index(kind)].layers.append(layer)
         report.bytes_per_rank += kind.bytes_each
+        report.unread = sorted({*report.unread, *block.unread})
     report.runs = not report.problems
     return report
 

@@ -12,11 +12,12 @@ from rich.progress import Progress
 from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import DTYPES
 from cubin_loader.moe.checkpoint.architectures.base import Architecture
-from cubin_loader.moe.checkpoint.block import Block
+from cubin_loader.moe.checkpoint.block import Block, unread_warning
 from cubin_loader.moe.checkpoint.experts import Target
 from cubin_loader.moe.checkpoint.folder import Checkpoint
 from cubin_loader.moe.checkpoint.loaded import LoadedLayer
 from cubin_loader.moe.checkpoint.shares import Rank
+from cubin_loader.settings import warn_once
 
 
 def load_experts(
@@ -72,4 +73,8 @@ def _load(
     task = bar.add_task("Loading experts", total=len(layers))
     target = target._replace(advance=partial(bar.advance, task))
     with closing(checkpoint.tensors), nullcontext() if hidden else bar:
-        return {layer: Block(checkpoint, layer, target).read() for layer in layers}
+        blocks = {layer: Block(checkpoint, layer, target) for layer in layers}
+        loaded = {layer: block.read() for layer, block in blocks.items()}
+    if unread := sorted({name for block in blocks.values() for name in block.unread}):
+        warn_once(f"{checkpoint.folder}: {unread_warning(unread)}")
+    return loaded

@@ -4,7 +4,9 @@ On the meta device, only headers are read, and all that they can show is checked
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -13,8 +15,15 @@ from torch import Tensor
 from cubin_loader.moe import arguments
 from cubin_loader.moe.arguments import ceil_div
 from cubin_loader.moe.checkpoint import scales, words
-from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors
-from cubin_loader.moe.checkpoint.schemes.base import LEFT_OUT, WHOLE, Block, Scheme, reordered
+from cubin_loader.moe.checkpoint.files import CheckpointError, Tensors, no_kernel
+from cubin_loader.moe.checkpoint.schemes.base import (
+    CHANNELS,
+    LEFT_OUT,
+    WHOLE,
+    Block,
+    Scheme,
+    reordered,
+)
 from cubin_loader.moe.checkpoint.shares import size_step
 from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
@@ -164,6 +173,8 @@ class Reader:
                 f"{name} is {dtype}, and the configuration says that it is "
                 f"{scheme.format or 'not quantized'}. See its {', '.join(LEFT_OUT)}"
             )
+        if (smoothing := tensors.find(m.module, "pre_quant_scale")) in tensors.names:
+            raise no_kernel(f"{smoothing} smooths one projection's input", "that")
         parts = {"data": _Part(tensors, m, name, scheme.element)}
         for key in ("scale", "global_scale", "input_scale") if scheme.format else ():
             if endings := getattr(scheme, key):
@@ -243,15 +254,23 @@ class _Part:
         # One number may serve all experts.
         expert = () if block == WHOLE and math.prod(stored) == 1 else m.expert or ()
         self._lead, self._stored = expert[:1], stored[len(expert[1:]) :]
-        # Writers add, drop and split axes, but one that swaps them means something else.
-        regrouped = math.prod(self._stored) == math.prod(shape) and (
-            self._stored != self._shape[::-1] or 1 in shape
-        )
-        tensors.check_shape(name, [*expert[1:], *(self._stored if regrouped else self._shape)])
+        # ModelOpt's scales by channel are one for each expert, where the experts are fused.
+        self._repeated = block == CHANNELS and bool(expert) and not self._stored
+        whole = self._repeated or math.prod(self._stored) == math.prod(shape)
+        tensors.check_shape(name, [*expert[1:], *(self._stored if whole else self._shape)])
+        # Writers add, drop, split and flatten axes. But rows of another length mean something else.
+        rows = accumulate(self._stored, operator.mul, initial=1)
+        if len(self._stored) > 1 and self._shape[0] not in rows:
+            raise CheckpointError(
+                f"{name} is {stored}, and config.json implies {[*expert[1:], *self._shape]}. It "
+                "is grouped along the wrong axis; quantize the model in another scheme"
+            )
 
     def read(self) -> Tensor:
         (rows, columns), shape = self._index, self._shape
-        if self._stored == shape:
+        if self._repeated:
+            part = self._tensors.read(self.name, *self._lead).expand(shape)[rows, columns]
+        elif self._stored == shape:
             part = self._tensors.read(self.name, *self._lead, rows, columns)
         elif self._stored[:1] == shape[:1]:
             part = self._tensors.read(self.name, *self._lead, rows)

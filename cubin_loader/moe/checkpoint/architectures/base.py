@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from cubin_loader.moe.checkpoint.files import CheckpointError
-from cubin_loader.moe.routing.rule import EPSILON, GroupScore, Score
+from cubin_loader.moe.routing.rule import EPSILON, BiasOn, GroupScore, Score
 
 T = TypeVar("T")
 
@@ -47,6 +47,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     logit_cap: float | str = 0.0
     epsilon: float = EPSILON
     identity_experts: int | str = 0
+    averaged: bool = False
 
     activation: str | None = None
     limit: float | str | None = None
@@ -62,6 +63,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     router_norm: str | None = None
     selection_bias: tuple[str, ...] = ()
     selection_bias_if: bool | str = True
+    bias_on: BiasOn = "score"
     expert_scale: str | None = None
     table: str | None = None
     shared: tuple[str, ...] = ("shared_experts", "shared_expert")

@@ -89,6 +89,10 @@ class Writer:
     def leaves_out(self, module: str) -> bool:
         return module in self._left_out
 
+    def singles_out(self, module: str) -> bool:
+        """Whether a rule names it, where others get a scheme that may have the same tensors."""
+        return False
+
     def scheme(self, module: str) -> Scheme:
         """Of a projection that is not left out."""
         raise NotImplementedError
@@ -163,6 +167,22 @@ def fp8(module: str, block: Any, input_scale: str | None = None) -> Scheme:
         missing = f"FP8 scales that change within {Fp8Groups.group} columns"
         raise no_kernel(f"{module} is FP8 in blocks of {list(block)}", missing)
     return Scheme("fp8_groups", block=(rows, columns))
+
+
+def packed_fp4(module: str, block: Block) -> Scheme:
+    """As compressed-tensors stores it, and AutoRound after it."""
+    packed = Scheme("mxfp4", "weight_packed", block=block, per_element=2)
+    if block == NVFP4:
+        overall = "weight_global_scale"
+        return packed._replace(format="nvfp4", global_scale=overall, global_divides=True)
+    if block != MXFP4:
+        raise no_kernel(f"{module} is FP4 in blocks of {list(block)}", "any but NVFP4 and MXFP4")
+    return packed
+
+
+def by_auto_round(settings: Settings) -> bool:
+    """It gives integers' scales a sign, under whichever `quant_method` it writes."""
+    return "auto-round" in (settings.get("quant_method"), settings.get("provider"))
 
 
 def reordered(cause: str) -> CheckpointError:

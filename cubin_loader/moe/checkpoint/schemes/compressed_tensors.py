@@ -5,15 +5,15 @@ from typing import Any
 from cubin_loader.moe.checkpoint.files import no_kernel
 from cubin_loader.moe.checkpoint.schemes.base import (
     CHANNELS,
-    MXFP4,
-    NVFP4,
     WHOLE,
     Modules,
     Scheme,
     Settings,
     Writer,
+    by_auto_round,
     fp8,
     integers,
+    packed_fp4,
     reordered,
     with_8_bit_inputs,
 )
@@ -48,6 +48,9 @@ class CompressedTensors(Writer):
     def leaves_out(self, module: str) -> bool:
         return module in self._ignored
 
+    def singles_out(self, module: str) -> bool:
+        return any(module in names for names, _ in self._groups)
+
     def scheme(self, module: str) -> Scheme:
         groups = (g for name in (module, "Linear") for names, g in self._groups if name in names)
         group: Settings = next(groups, {})
@@ -63,7 +66,8 @@ class CompressedTensors(Writer):
         if weights.get("type") == "int":
             zeros = None if symmetric else "weight_zero_point"
             stored = integers(module, bits, -1 if block in (WHOLE, CHANNELS) else size, zeros)
-            stored = stored._replace(block=block, group_index="weight_g_idx")
+            signed = by_auto_round(self.settings)
+            stored = stored._replace(block=block, group_index="weight_g_idx", signed_scales=signed)
             if (group.get("format") or self.settings.get("format")) not in _UNPACKED:
                 stored = stored._replace(data="weight_packed")
             elif symmetric:
@@ -76,11 +80,6 @@ class CompressedTensors(Writer):
         if bits == 8:
             static = "input_scale" if inputs.get("dynamic") is False else None
             return fp8(module, block, static)
-        packed = Scheme("mxfp4", "weight_packed", block=block, per_element=2)
-        if (bits, block) == (4, NVFP4):
-            return packed._replace(
-                format="nvfp4", global_scale="weight_global_scale", global_divides=True
-            )
-        if (bits, block) == (4, MXFP4):
-            return packed
-        raise no_kernel(f"{module} is FP{bits} by {strategy}, in blocks of {block}", "that")
+        if bits != 4:
+            raise no_kernel(f"{module} has floats of {bits} bits", f"FP{bits} weights")
+        return packed_fp4(module, block)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cubin_loader.moe.checkpoint.files import CheckpointError
+from cubin_loader.moe.checkpoint.files import CheckpointError, no_kernel
 from cubin_loader.moe.checkpoint.schemes.base import Scheme, Settings, Writer
 from cubin_loader.moe.checkpoint.schemes.compressed_tensors import CompressedTensors
 from cubin_loader.moe.checkpoint.schemes.fp8 import Fp8, W4aFp8
@@ -22,6 +22,9 @@ WRITERS: tuple[type[Writer], ...] = (
     W4aFp8,
 )
 
+# AutoRound's, under whichever `quant_method` it writes.
+_ROTATIONS = ("rotation_config", "spinquant_config", "hadamard_config")
+
 
 class Quantization:
     """The scheme of each of a checkpoint's projections."""
@@ -35,7 +38,13 @@ class Quantization:
             method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
             if method not in known:
                 raise CheckpointError(f"quant_method is {method!r}; known are {', '.join(known)}")
+            if rotation := next(filter(settings.get, _ROTATIONS), None):
+                raise no_kernel(f"the checkpoint has a {rotation}", "transforms at run time")
             self._writer = known[method]({"expert_dtype": expert_dtype, **settings})
+
+    def singles_out(self, module: str) -> bool:
+        with _well_formed():
+            return self._writer is not None and self._writer.singles_out(module)
 
     def scheme(self, module: str) -> Scheme:
         if self._writer is None or self._writer.leaves_out(module):
