@@ -10,6 +10,7 @@ from cubin_loader.moe.checkpoint.files import CheckpointError
 from cubin_loader.moe.experts import Experts
 from cubin_loader.moe.formats.weights import Quantized
 from cubin_loader.moe.layer import Layer
+from cubin_loader.moe.routing.product import in_fp32
 from cubin_loader.moe.routing.rule import Routing
 
 
@@ -24,7 +25,7 @@ class SharedExpert(NamedTuple):
         ids = torch.zeros(len(x), 1, dtype=torch.int32, device=x.device)
         if self.gate is None:
             return ids, torch.ones_like(ids, dtype=torch.float32)
-        return ids, functional.linear(x.float(), self.gate.float()).sigmoid()
+        return ids, in_fp32(x, self.gate).sigmoid()
 
 
 class Projection(NamedTuple):
@@ -88,7 +89,7 @@ class LoadedLayer(_Fields):
         x, bias = x.float(), self.router_bias
         if (epsilon := self._surroundings.router_epsilon) is not None:
             x = functional.rms_norm(x, x.shape[-1:], eps=epsilon)
-        logits = functional.linear(x, self.router_weight.float())
+        logits = in_fp32(x, self.router_weight)
         return logits if bias is None else logits + bias
 
     def as_layer(self) -> Layer:
