@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sglang_posing
 import torch
+from sglang_posing import OLD
 from support.engine_checkpoints import DEVICE, block_output
 
 os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", SGLANG_HOST_IP="127.0.0.1")
@@ -16,6 +17,7 @@ from sglang.srt import distributed, runtime_context
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.layers.moe.fused_moe_triton import layer as fused_layer
 from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.utils import initialize_moe_config
@@ -54,9 +56,9 @@ class Loaded(NamedTuple):
     def update(self, tensors):
         """As SGLang's weight updater does."""
         device = torch.device(DEVICE)
-        DefaultModelLoader.restore_weights_before_loading(self.model, device)
-        self.model.load_weights(iter(tensors.items()))
-        DefaultModelLoader.postprocess_weights(self.model, device)
+        if not OLD:
+            DefaultModelLoader.restore_weights_before_loading(self.model, device)
+        DefaultModelLoader.load_weights_and_postprocess(self.model, iter(tensors.items()), device)
 
 
 def configure(**arguments):
@@ -66,10 +68,11 @@ def configure(**arguments):
         distributed.parallel_state.destroy_distributed_environment()
     runtime_context.reset_context()
     given = ServerArgs(model_path="dummy", device=DEVICE, **arguments)
-    runtime_context.publish(given, role="test", ranks=runtime_context.SpawnRanks(world_rank=0))
+    ranks = {} if OLD else {"ranks": runtime_context.SpawnRanks(world_rank=0)}
+    runtime_context.publish(given, role="test", **ranks)
     distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
     distributed.initialize_model_parallel(backend="gloo")
-    initialize_moe_config()
+    initialize_moe_config(*[given] * OLD)
 
 
 def as_rank(monkeypatch, **place):
@@ -86,8 +89,11 @@ def as_rank(monkeypatch, **place):
 
 def load(folder, **arguments):
     configure(**arguments)
+    config = ModelConfig(str(folder))
+    if OLD:
+        initialize_dp_attention(runtime_context.get_server_args(), config)
     model = get_model(
-        model_config=ModelConfig(str(folder)),
+        model_config=config,
         load_config=LoadConfig(load_format=arguments.get("load_format", "auto")),
         device_config=DeviceConfig(DEVICE),
     )

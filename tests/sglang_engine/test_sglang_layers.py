@@ -13,6 +13,7 @@ if not find_spec("sglang"):
 import torch
 from safetensors.torch import load_file
 from sglang_layers import FusedMoE, as_rank, configure, load
+from sglang_posing import OLD
 from support import engine_checkpoints, on_cpu
 from support.engine_checkpoints import DEVICE, SCHEMES, error, states, tolerance
 from torch.nn import functional
@@ -24,8 +25,8 @@ from cubin_loader.runtime import loading
 
 pytestmark = pytest.mark.heavy
 
-# SGLang 1.0.1 cannot load these itself into Qwen3, on a Hopper.
-_FOREIGN = "compressed_(int4_zp|w8a8)|mxfp"
+# SGLang cannot load these itself into Qwen3, on a Hopper.
+_FOREIGN = "compressed_(int4_zp|w8a8)|mxfp" + "|compressed_nvfp4|w4a16_nvfp4|auto_round_zp" * OLD
 CASES = [("qwen3", scheme) for scheme in SCHEMES if not re.search(_FOREIGN, scheme)]
 CASES += [("gpt_oss", "bf16"), ("gpt_oss", "mxfp4")]
 KINDS = ["bf16", "fp8_block", "modelopt_fp8", "compressed_int4", "modelopt_nvfp4", "awq"]
@@ -90,13 +91,29 @@ def test_deepseeks_whole_block_has_its_routed_scale_once(monkeypatch, checkpoint
         assert error(loaded.block(x), wanted) < 0.01
 
 
-def test_compressed_mxfp4_in_a_model_that_loads_it_by_expert(monkeypatch, checkpoint):
-    layer = partial(FusedMoE, serves_fused_mxfp4=False)
-    monkeypatch.setattr("sglang.srt.models.qwen3_moe.get_moe_impl_class", lambda *_, **__: layer)
-    model, folder = checkpoint("qwen3_mx", "compressed_mxfp4")
+if not OLD:
+
+    def test_compressed_mxfp4_in_a_model_that_loads_it_by_expert(monkeypatch, checkpoint):
+        layer = partial(FusedMoE, serves_fused_mxfp4=False)
+        monkeypatch.setattr(
+            "sglang.srt.models.qwen3_moe.get_moe_impl_class", lambda *_, **__: layer
+        )
+        model, folder = checkpoint("qwen3_mx", "compressed_mxfp4")
+        loaded, x = load(folder), states(model, 9)
+        assert type(loaded.layer.scheme).__name__ == "CompressedTensorsW4A16Mxfp4MoE"
+        assert error(loaded(x), loaded.expected(model, x)) < 0.01
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "fp8_block", "compressed_int4"])
+def test_torch_compile_traces_the_layer_whole(checkpoint, scheme):
+    """As with --enable-torch-compile."""
+    model, folder = checkpoint("qwen3", scheme)
     loaded, x = load(folder), states(model, 9)
-    assert type(loaded.layer.scheme).__name__ == "CompressedTensorsW4A16Mxfp4MoE"
-    assert error(loaded(x), loaded.expected(model, x)) < 0.01
+    torch.compiler.reset()
+    with torch.no_grad():
+        chosen = loaded.block.topk(x, loaded.logits(x))
+        compiled = torch.compile(loaded.layer.forward, backend="aot_eager", fullgraph=True)
+        assert torch.equal(compiled(x, chosen), loaded.layer(x, chosen))
 
 
 @pytest.mark.parametrize(("architecture", "scheme"), KINDS)
@@ -149,7 +166,7 @@ def test_the_parameters_are_the_only_copy(checkpoint, architecture, scheme):
 
 @pytest.mark.parametrize(
     ("architecture", "scheme", "channels"),
-    [*[(*kind, 256) for kind in KINDS], ("qwen3", "fp8_block", 384)],
+    [(*kind, 256) for kind in KINDS] + [("qwen3", "fp8_block", 384)] * (not OLD),
 )
 def test_tensor_parallel_ranks_sum_to_the_layer(
     monkeypatch, checkpoint, architecture, scheme, channels
@@ -176,10 +193,12 @@ def test_expert_parallel_ranks_sum_to_the_layer(monkeypatch, checkpoint, scheme)
     assert error(total, loaded.expected(model, x)) < tolerance(scheme)
 
 
-@pytest.mark.parametrize("scheme", ["modelopt_fp8", "compressed_nvfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["modelopt_fp8", "modelopt_nvfp4" if OLD else "compressed_nvfp4"]
+)
 def test_dummy_weights_load(checkpoint, scheme):
     model, folder = checkpoint("qwen3", scheme)
-    assert load(folder, load_format="dummy")(states(model, 3)).isfinite().all()
+    assert load(folder, load_format="dummy", **runner(scheme))(states(model, 3)).isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -5,19 +5,20 @@ from importlib.metadata import version
 
 from cubin_loader import CubinLoaderError
 from cubin_loader.integrations.engines.setting import read_setting, variable_of
+from cubin_loader.integrations.sglang.releases import TESTED
 
 __all__ = ["register"]
 
-ENGINE, TESTED = "SGLang", "1.0.1"
+ENGINE = "SGLang"
 
 
 def register() -> None:
     """Does nothing, and imports nothing, unless the plugin is turned on."""
     if not read_setting(ENGINE).on:
         return
-    if (found := version("sglang")).partition("+")[0] != TESTED:
+    if (found := version("sglang")).partition("+")[0] not in TESTED:
         message = "cubin-loader was tested with SGLang %s, and this is SGLang %s"
-        logging.getLogger("sglang.cubin_loader").warning(message, TESTED, found)
+        logging.getLogger("sglang.cubin_loader").warning(message, " and ".join(TESTED), found)
     try:
         from cubin_loader.integrations.sglang import hooks
 
@@ -25,5 +26,5 @@ def register() -> None:
     except (ImportError, AttributeError) as error:
         raise CubinLoaderError(
             f"cubin-loader cannot hook into SGLang {found}: {error}. "
-            f"Install SGLang {TESTED}, or unset {variable_of(ENGINE)}"
+            f"Install SGLang {' or '.join(TESTED)}, or unset {variable_of(ENGINE)}"
         ) from error

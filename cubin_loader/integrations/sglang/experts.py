@@ -35,6 +35,7 @@ class Binding(Weights):
             layout=layout,
             hidden_size=layer.hidden_size,  # Marlin's weights are padded
         )
+        self._layer = layer  # torch.compile traces `_apply`, and cannot guard a weak proxy
         holder = nn.Module()
         for name, (_, data) in self._state().items():
             holder.register_parameter(name, nn.Parameter(data.to("meta"), requires_grad=False))
@@ -55,7 +56,7 @@ class Binding(Weights):
         self._stored = self._state()
         vars(self._layer.quant_method).update(
             apply=self._apply,
-            restore_weights_before_loading=self._restore,
+            restore_weights_before_loading=self.restore,
             process_weights_after_loading=self._hand_over,
         )
 
@@ -81,7 +82,7 @@ class Binding(Weights):
                     self._served[f"{prefix}weight"][1].zero_()
             self._loaded.add((id(param), shard_id, expert_id))
 
-    def _restore(self, layer: Any) -> None:
+    def restore(self, layer: Any) -> None:
         self._put(self._stored)
         self._open = True
 

@@ -18,6 +18,7 @@ from torch import nn
 from cubin_loader.integrations.engines import verdicts
 from cubin_loader.integrations.engines.setting import read_setting
 from cubin_loader.integrations.sglang.experts import Binding
+from cubin_loader.integrations.sglang.releases import newer, restores_weights
 
 log = logging.getLogger("sglang.cubin_loader")
 
@@ -34,6 +35,9 @@ def install() -> None:
         (FusedMoE, layer, "weight_loader_fused", _load),
         (import_module(loader), loader, "_initialize_model", _make_model),
     ]
+    if not restores_weights(default := import_module(loader).DefaultModelLoader):
+        path = f"{loader}.DefaultModelLoader"
+        hooks.append((default, path, "load_weights_and_postprocess", _load_model))
     for owner, _, name, _ in hooks:
         getattr(owner, name)
     for _, path, name, hook in hooks:
@@ -63,6 +67,13 @@ def _load(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -
     return original(layer, *args, **kwargs)
 
 
+def _load_model(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    for layer in model.modules():
+        if binding := getattr(layer, "cubin_loader", None):
+            binding.restore(layer)
+    return original(model, *args, **kwargs)
+
+
 def _make_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
     model = original(*args, **kwargs)
     if (setting := read_setting(_ENGINE)).on:
@@ -76,13 +87,13 @@ def _objections(layer: Any, given_method: object) -> Iterator[str]:
     config, offload = layer.moe_runner_config, get_exec().offload
     if not (dispatch := get_moe_a2a_backend()).is_none():
         yield f"--moe-a2a-backend is {dispatch.value}"
-    for runner in (get_moe_runner_backend(), layer.runner_backend):
+    for runner in (get_moe_runner_backend(), newer(layer, "runner_backend")):
         if runner is not None and runner.value not in _RUNNERS:
             yield f"its runner is {runner.value}; try --moe-runner-backend triton or marlin"
     own = [getattr(type(layer), name) is not getattr(FusedMoE, name) for name in _RUNNING]
     if any(own) or given_method is not None:
         yield f"{type(layer).__name__} runs its experts in the model's own way"
-    if config.no_combine or config.no_combine_rows:
+    if config.no_combine or newer(config, "no_combine_rows"):
         yield "the model sums the experts' rows itself"
     if config.apply_router_weight_on_input and config.routed_scaling_factor not in (None, 1):
         yield "it scales both the experts' input and their output"

@@ -7,6 +7,7 @@ from typing import Any
 from cubin_loader import moe
 from cubin_loader.integrations.engines import schemes as common
 from cubin_loader.integrations.engines.schemes import GPTQ, SUBJECT, integers
+from cubin_loader.integrations.sglang.releases import newer
 from cubin_loader.moe.checkpoint.schemes import base
 from cubin_loader.moe.checkpoint.schemes.base import Scheme
 from cubin_loader.moe.formats.packing import Layout
@@ -35,7 +36,7 @@ def activation_of(config: Any) -> tuple[moe.Activation, Layout]:
             return moe.Activation.swiglu(limit=before), "gate_first"
         if alpha is None:
             return moe.Activation.capped_swiglu(limit), "gate_first"
-        if limit is not None and config.gemm1_beta in (None, 1):
+        if limit is not None and newer(config, "gemm1_beta") in (None, 1):
             layout: Layout = "interleaved" if config.gate_up_interleaved else "gate_first"
             return moe.Activation.swiglu(alpha=alpha, beta=1.0, limit=limit), layout
     raise ValueError(f"its activation is {config.activation}, with alpha {alpha} and limit {limit}")
@@ -43,13 +44,13 @@ def activation_of(config: Any) -> tuple[moe.Activation, Layout]:
 
 def schemes_of(layer: Any) -> tuple[Scheme, Scheme]:
     """Of gate_up and down. It goes by the exact class, since a subclass may do otherwise."""
-    stock = layer.scheme or layer.quant_method
+    stock = newer(layer, "scheme") or layer.quant_method
     name, module = type(stock).__name__, type(stock).__module__
     if name not in _SCHEMES or not module.startswith("sglang.srt.layers.quantization."):
         raise ValueError(f"we do not read the weights of {name}")
     found = _SCHEMES[name]
     first = found if isinstance(found, Scheme) else found(stock, layer)
-    if not (finer := getattr(stock, "w2_weight_block_size", None)):
+    if not (finer := newer(stock, "w2_weight_block_size")):
         return first, first
     # A shard cuts the blocks, so SGLang has made gate_up's lower and down's narrower.
     second = base.fp8(SUBJECT, finer)._replace(scale=first.scale)
