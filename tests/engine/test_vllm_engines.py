@@ -1,26 +1,29 @@
 """Real engines on a GPU, with nothing stubbed. Those that the chosen tests need start together.
 
-Each is a process, and leaves its log in pytest's temporary folder. ENGINE_SECONDS is how long they
-may take. They all need over three minutes on 16 cores.
+They all need over three minutes on 16 cores.
 """
 
 import json
 import os
 import re
-import signal
 import socket
-import subprocess
-import sys
-import time
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import requests
-import torch
 import vllm_engine
 from support.engine_checkpoints import VOCABULARY
+from support.engine_processes import (
+    OUR_GEMMS,
+    SAME_MODEL,
+    Engines,
+    assert_agreement,
+    distance,
+    launches,
+    needs,
+)
+from support.engine_steps import prompts
 
 pytestmark = [pytest.mark.hopper, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 
@@ -49,9 +52,7 @@ COMPILED = {"qwen3-compressed_nvfp4": "strict", "qwen3-fp8_block": "strict,modul
 SERVED = "qwen3-compressed_nvfp4"
 # How many others come first, of how many.
 PLACES = [(0, 0), (1, 1), (0, 2), (3, 3), (5, 8), (20, 39)]
-SAME_MODEL = 0.25  # a bound on `distance`; with another seed it is about 2
 
-OUR_GEMMS = re.compile(r"hopper(::|4)gemm|direct(::|4)gemv")
 OUR_LOGITS = re.compile(r"logits(::|7)project")
 THEIR_GEMMS = re.compile(r"fused_moe_kernel|marlin_moe|GroupProblemShape")
 
@@ -62,64 +63,6 @@ def twin(case):
     return f"{architecture}-{'compressed_int4' if scheme == 'bf16' else 'bf16'}"
 
 
-def needs(*names):
-    """Of the engines that a test reads, with {case}, {twin} and {peer} in them."""
-
-    def mark(test):
-        test.engines = names
-        return test
-
-    return mark
-
-
-def needed_by(items):
-    for item in items:
-        case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
-        for name in getattr(item.function, "engines", ()):
-            yield name.format(case=case, twin=case and twin(case), peer=AS_NEAR_AS.get(case))
-
-
-class Engine:
-    def __init__(self, folder, command, variables, deadline):
-        self.folder, self.deadline = folder, deadline
-        with (folder / "engine.log").open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *map(str, command)],
-                env=os.environ | {"OMP_NUM_THREADS": "1"} | variables,
-                cwd=folder,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                process_group=0,
-            )
-
-    @property
-    def log(self):
-        return (self.folder / "engine.log").read_text(errors="replace")
-
-    def fail(self, what):
-        state = "still running" if self.process.poll() is None else "stopped"
-        pytest.fail(f"{self.folder.name} ({state}) {what}:\n{self.log[-1500:]}", pytrace=False)
-
-    def wait_for(self, what, attempt):
-        while True:
-            over = self.process.poll() is not None or time.monotonic() > self.deadline
-            with suppress(OSError, KeyError, ValueError):
-                return attempt()
-            if over:
-                self.fail(f"gave no {what!r}")
-            time.sleep(0.25)
-
-    def __getitem__(self, step):
-        return self.wait_for(
-            step, lambda: json.loads((self.folder / "RESULT.json").read_text())[step]
-        )
-
-    def stop(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-
 @pytest.fixture(scope="module")
 def port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -128,31 +71,22 @@ def port():
 
 @pytest.fixture(scope="module")
 def engines(request, checkpoint, tmp_path_factory, port):
-    root, started = tmp_path_factory.mktemp("engines"), {}
-    wanted = set(needed_by(request.session.items))
-    deadline = time.monotonic() + float(os.environ.get("ENGINE_SECONDS", 900))
+    started = Engines(
+        request, tmp_path_factory, lambda case: {"twin": twin(case), "peer": AS_NEAR_AS.get(case)}
+    )
 
     def folder_of(case, seed=0):
         return str(checkpoint(*case.split("-"), LAYERS, seed)[1])
 
-    def start(name, command, setting, **variables):
-        (root / name).mkdir(exist_ok=True)
-        variables |= {"CUBIN_LOADER_VLLM": setting}
-        started[name] = Engine(root / name, command, variables, deadline)
-
     def run(name, model, setting, options, task="agreement", variables=(), **more):
-        if name not in wanted:
-            return
-        (root / name).mkdir()
         job = {"model": model, "task": task, "options": options, **more}
-        (path := root / name / "JOB.json").write_text(json.dumps(job))
-        variables = dict(variables, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-        start(name, [vllm_engine.__file__, path], setting, **variables)
+        variables = dict(variables, VLLM_ENABLE_V1_MULTIPROCESSING="0", CUBIN_LOADER_VLLM=setting)
+        engine = started.start(name, [vllm_engine.__file__], variables, job)
         # The longest are those that torch compiles, and those whose Marlin the driver compiles.
-        if options.get("enforce_eager") and not re.match("stock.*(int|fp)4", name):
-            os.setpriority(os.PRIO_PROCESS, started[name].process.pid, 5)
+        if engine and options.get("enforce_eager") and not re.match("stock.*(int|fp)4", name):
+            os.setpriority(os.PRIO_PROCESS, engine.process.pid, 5)
 
-    try:
+    with started:
         for case, setting in COMPILED.items():
             graphs = {
                 "cudagraph_mode": "FULL_AND_PIECEWISE",
@@ -160,15 +94,14 @@ def engines(request, checkpoint, tmp_path_factory, port):
             }
             options = {"compilation_config": graphs, "enable_sleep_mode": True}
             options["kv_cache_memory_bytes"] = 6 << 30  # more than the others can take meanwhile
-            more = {"reload": folder_of(case), "lock": str(root / "sleep.lock")}
+            more = {"reload": folder_of(case), "lock": str(started.root / "sleep.lock")}
             run(f"compiled-{case}", folder_of(case, 1), setting, options, "lifecycle", **more)
         _add_tokenizer(Path(folder_of(SERVED)))
         command = ["-m", "vllm.entrypoints.cli.main", "serve", folder_of(SERVED), "--enforce-eager"]
         command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=small"]
         for name in ("max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization"):
             command += [f"--{name.replace('_', '-')}={vllm_engine.OPTIONS[name]}"]
-        if "server" in wanted:
-            start("server", command, "1")
+        started.start("server", command, {"CUBIN_LOADER_VLLM": "1"})
         eager = {"enforce_eager": True}
         for case in dict.fromkeys([*reversed(CASES), *map(twin, CASES)]):
             # vLLM's first choice for MXFP4 needs the very Triton that it was released with.
@@ -179,9 +112,6 @@ def engines(request, checkpoint, tmp_path_factory, port):
         fixed, options = {"VLLM_BATCH_INVARIANT": "1"}, eager | {"attention_backend": "FLASH_ATTN"}
         run("invariant", folder_of(CASES[0]), "strict", options, "invariance", fixed, places=PLACES)
         yield started
-    finally:
-        for engine in started.values():
-            engine.stop()
 
 
 def _add_tokenizer(folder):
@@ -192,15 +122,6 @@ def _add_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w1"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-
-
-def distance(first, second):
-    """The mean difference of log-probabilities."""
-    return (torch.tensor(first) - torch.tensor(second)).abs().mean().item()
-
-
-def launches(profile, pattern):
-    return sum(count for name, count in profile.items() if pattern.search(name))
 
 
 def noise(engines, case):
@@ -222,16 +143,9 @@ def test_our_kernels_ran_and_vllms_did_not(engines, case):
 @pytest.mark.parametrize("case", CASES)
 @needs("ours-{case}", "stock-{case}", "stock-{twin}")
 def test_log_probabilities_agree_as_those_of_two_of_vllms_back_ends_do(engines, case):
-    """A checkpoint and its twin hold the same numbers, so only the kernels differ."""
-    ours, between = engines[f"ours-{case}"], noise(engines, case)
-    to = [distance(ours["scores"], engines[f"stock-{c}"]["scores"]) for c in (case, twin(case))]
-    print(
-        f"{case}: ours to stock {to[0]:.4f}, to its twin {to[1]:.4f}, between those {between:.4f}"
-    )
+    names = f"ours-{case}", f"stock-{case}", f"stock-{twin(case)}"
+    assert_agreement(case, *(engines[name]["scores"] for name in names))
     assert launches(engines[f"stock-{case}"]["profile"], OUR_GEMMS) == 0
-    # Two back ends that each round to FP8 in their own way lie 1.41 times as far apart as either
-    # does from one that does not round.
-    assert min(to) < 1.25 * between and to[0] < 1.75 * between
 
 
 @pytest.mark.parametrize("case", AS_NEAR_AS)
@@ -285,7 +199,7 @@ def test_batch_invariance(engines):
 @needs("server", f"ours-{SERVED}")
 def test_vllm_serve_answers(engines, port):
     server, url = engines["server"], f"http://127.0.0.1:{port}"
-    [tokens] = vllm_engine.prompts(1, 96)
+    [tokens] = prompts(1, 96)
     server.wait_for("health", lambda: requests.get(f"{url}/health", timeout=5).raise_for_status())
     request = {"model": "small", "prompt": tokens}
     request |= {"max_tokens": 8, "ignore_eos": True, "temperature": 0, "prompt_logprobs": 0}

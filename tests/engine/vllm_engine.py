@@ -1,16 +1,10 @@
-"""Runs one real engine for test_vllm_engines.py: vllm_engine.py JOB.json
+"""Runs one real engine for test_vllm_engines.py."""
 
-It adds to RESULT.json, beside the job, after each step. So a failure leaves the earlier steps.
-"""
-
-import json
-import random
-import sys
-import time
 from collections import Counter
-from pathlib import Path
+from functools import partial
 
-BEGAN = time.perf_counter()
+from support.engine_steps import prompts, run_job, through_graphs
+
 OPTIONS = {
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
@@ -20,11 +14,6 @@ OPTIONS = {
     "kv_cache_memory_bytes": 1 << 27,
     "gpu_memory_utilization": 0.01,  # with a cache of a fixed size, engines can share a GPU
 }
-
-
-def prompts(count, length):
-    generator = random.Random(length)
-    return [generator.choices(range(512), k=length) for _ in range(count)]
 
 
 def generate(llm, sequences, **options):
@@ -69,18 +58,6 @@ def profiled(work):
     return Counter(event.name[:80] for event in profile.events())
 
 
-def through_graphs(llm):
-    """Decodes padded batches through full graphs, after prefills through piecewise ones.
-
-    Then it scores the same tokens in one batch that is too large for any graph.
-    """
-    starts = [prompts(count, 12 // count + 1) for count in (1, 3, 9)]
-    decoded = [each for batch in starts for each in decode(llm, batch)]
-    whole = [p + tokens for p, (tokens, _) in zip(sum(starts, []), decoded, strict=True)]  # noqa: RUF017
-    rescored = [row[-12:] for row in scores(llm, whole)]
-    return {"decoded": [values for _, values in decoded], "rescored": rescored}
-
-
 def agreement(llm, job):
     yield "scores", scores(llm, prompts(16, 96))
     yield "profile", profiled(lambda: decode(llm, prompts(3, 5), 3))
@@ -94,7 +71,8 @@ def lifecycle(llm, job):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": job["reload"]})
 
     def state():
-        return {"scores": scores(llm, prompts(16, 96)), **through_graphs(llm)}
+        first = {"scores": scores(llm, prompts(16, 96))}
+        return first | through_graphs(partial(decode, llm), partial(scores, llm))
 
     yield "at first", state()
     reload()
@@ -116,19 +94,13 @@ def invariance(llm, job):
     yield "profile", profiled(lambda: decode(llm, [first], 3))
 
 
-def main():
+def start(job):
     import vllm_environment
     from vllm import LLM
 
-    path = Path(sys.argv[1])
-    job = json.loads(path.read_text())
     vllm_environment.register_models()
-    llm = LLM(job["model"], **OPTIONS | job["options"])
-    results = {"seconds to start": time.perf_counter() - BEGAN}
-    for name, value in globals()[job["task"]](llm, job):
-        results[name] = value
-        path.with_name("RESULT.json").write_text(json.dumps(results))
+    return LLM(job["model"], **OPTIONS | job["options"])
 
 
 if __name__ == "__main__":
-    main()
+    run_job(start, globals())
