@@ -44,10 +44,10 @@ def install():
 
     quantization.QUANTIZATION_METHODS["mxfp4"] = Mxfp4Config
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])
+    base._is_cpu = True  # or it imports vLLM
     if OLD:
         from sglang.srt.hardware_backend.gpu.quantization import awq_kernels, gptq_kernels
 
-        base._is_cpu = True  # or it imports vLLM
         modelopt_quant.swizzle_blockscale = torch.clone  # it moves them to the GPU
         # It takes the attention's layers for quantized ones, and would repack them.
         for kernel in (awq_kernels.AWQMarlinLinearKernel, gptq_kernels.GPTQMarlinLinearKernel):
