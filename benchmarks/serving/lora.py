@@ -18,7 +18,7 @@ os.environ.update(CUBIN_LOADER_VLLM="strict", VLLM_NO_USAGE_STATS="1", HF_HUB_OF
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 import torch
-import weights  # noqa: F401
+import vllm_loader  # noqa: F401
 from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel

@@ -1,4 +1,4 @@
-"""Times vLLM with and without the plugin, on Qwen3-30B-A3B's shape with random weights.
+"""Times vLLM or SGLang with and without the plugin, on Qwen3-30B-A3B's shape with random weights.
 
 Each side starts once, with empty compile caches. If both fit on the GPU they start together, and
 then take turns. The logs and every figure are left in --out.
@@ -21,6 +21,7 @@ import shape
 HERE = Path(__file__).absolute().parent
 BATCHES = (1, 2, 3, 4, 7, 9, 16, 33, 64, 100, 129, 256)
 TUNERS = 4  # processes, since most of their time is Triton's compiler
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
@@ -93,7 +94,8 @@ def measure(args: argparse.Namespace, sides: Sequence[Child], figures: dict[str,
         side.send("start", str(args.out), args.layers, args.batches, args.prefill)
     for side in sides:
         keep(side, "start")
-    requests = [*(("decode", batch) for batch in args.batches), ("host", args.batches[0])]
+    requests = [("decode", batch) for batch in args.batches]
+    requests += [("host", args.batches[0])] if args.engine == "vllm" else []
     requests += [("prefill", args.prefill)]
     requests += [("prefill_profile", args.prefill), ("decode_profile", args.batches[0])]
     for name, size in (*requests, ("memory", 0), ("spread", args.prefill)):
@@ -111,8 +113,8 @@ def moe_microseconds(own: dict[str, list[float]], other: dict[str, list[float]])
     )
 
 
-def show(figures: dict[str, Any]) -> None:
-    print("| | vLLM | With the plugin | Ratio |\n|---|---|---|---|")
+def show(engine: str, figures: dict[str, Any]) -> None:
+    print(f"| | {ENGINES[engine]} | With the plugin | Ratio |\n|---|---|---|---|")
     for request, both in figures.items():
         if len(both) < 2 or None in both.values():
             print(f"| {request} | a side failed; see its log: {str(both)[:100]} | | |")
@@ -133,13 +135,16 @@ def show(figures: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=ENGINES, default="vllm")
     parser.add_argument("--format", choices=shape.FORMATS, default="bf16")
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--batches", type=int, nargs="+", default=BATCHES)
     parser.add_argument("--prefill", type=int, default=8192, help="tokens in the one long prompt")
-    parser.add_argument("--default-tiles", action="store_true", help="leave vLLM untuned")
+    parser.add_argument("--default-tiles", action="store_true", help="leave the engine untuned")
     parser.add_argument("--out", type=Path, help="an empty folder; by default a temporary one")
     args = parser.parse_args()
+    if (args.engine, args.format) == ("sglang", "int4"):
+        parser.error("SGLang is timed in bf16 and fp8 only")
     args.out = (args.out or Path(tempfile.mkdtemp(prefix="serving-"))).absolute()
     args.out.mkdir(parents=True, exist_ok=True)
     if (args.out / "config.json").exists():
@@ -149,13 +154,18 @@ def main() -> None:
 
     figures: dict[str, Any] = {}
     with ExitStack() as stack:
-        stack.callback(show, figures)
+        stack.callback(show, args.engine, figures)
         sides = []
         for name, setting in (("ours", "strict"), ("stock", "0")):
-            variables = {"CUBIN_LOADER_VLLM": setting, "VLLM_TUNED_CONFIG_FOLDER": str(args.out)}
-            sides.append(Child(args.out / name, [HERE / "engine.py"], **variables))
+            variables = {f"CUBIN_LOADER_{args.engine.upper()}": setting}
+            if args.engine == "vllm":
+                variables["VLLM_TUNED_CONFIG_FOLDER"] = str(args.out)
+            elif not args.default_tiles:  # the side puts a tuning there
+                variables["SGLANG_MOE_CONFIG_DIR"] = str(args.out / name)
+            sides.append(Child(args.out / name, [HERE / f"{args.engine}_side.py"], **variables))
             stack.callback(sides[-1].stop)
-        if not args.default_tiles and args.format != "int4":  # Marlin has no tunings
+        # Marlin has no tunings.
+        if args.engine == "vllm" and not args.default_tiles and args.format != "int4":
             tune(args, stack)
         both_fit = args.layers * {"bf16": 4, "fp8": 2, "int4": 1}[args.format] <= 96  # in 80 GB
         for group in [sides] if both_fit else [[side] for side in sides]:

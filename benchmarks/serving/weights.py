@@ -1,14 +1,11 @@
-"""Adds the load format `random`, whose activations have a model's size and whose routing spreads.
+"""Random weights whose activations have a model's size, and whose routing spreads.
 
-vLLM's `dummy` gives every tensor the same tiny numbers, and leaves INT4 codes unset.
+The engines' `dummy` weights are all the same tiny numbers, and leave INT4 codes unset.
 """
 
 import zlib
-from typing import Any
 
 import torch
-from vllm.model_executor.model_loader import register_model_loader
-from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 GROUP = 128  # the columns that share a scale
 FP8_SIZE, INT4_SIZE = 64.0, 4.3  # the codes' deviations
@@ -16,22 +13,13 @@ POPULARITY = 0.25  # the deviation of the logarithm of a router row's length
 OUTPUT_GAIN = 0.1  # of each block, or the tokens of a prompt would grow alike over 48 layers
 
 
-@register_model_loader("random")
-class RandomLoader(DummyModelLoader):
-    peak_bytes = 0  # vLLM resets torch's own peak once the model has loaded
-
-    def load_model(self, *args: Any, **kwargs: Any) -> Any:
-        model = super().load_model(*args, **kwargs)
-        RandomLoader.peak_bytes = torch.cuda.max_memory_reserved()
-        return model
-
-    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-        for name, parameter in model.named_parameters():
-            torch.manual_seed(zlib.crc32(name.encode()))
-            fill(name, parameter.data)
+def fill(model: torch.nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        torch.manual_seed(zlib.crc32(name.encode()))
+        _fill(name, parameter.data)
 
 
-def fill(name: str, tensor: torch.Tensor) -> None:
+def _fill(name: str, tensor: torch.Tensor) -> None:
     gain = OUTPUT_GAIN if "o_proj" in name or "w2_" in name else 1.0
     if "weight" not in name or "weight_shape" in name:
         return
