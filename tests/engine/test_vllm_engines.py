@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import requests
 import vllm_engine
-from support.engine_checkpoints import VOCABULARY
+from support.engine_adapters import RANK, write_adapter
+from support.engine_checkpoints import VOCABULARY, write
 from support.engine_processes import (
     OUR_GEMMS,
     SAME_MODEL,
@@ -40,15 +41,19 @@ CASES = [
     "qwen3-modelopt_nvfp4",
     "gpt_oss-mxfp4",
 ]
+W4A8 = "qwen3-compressed_w4a8"
+# So small a model would never be given W4A8's kernels while it has others.
+ONLY_FP8 = {"id": "a16", "reason": "A test.", "match": {"sorted": True, "fp8_tokens": False}}
 # These start no stock engine of their own, whose Marlin the driver would have to compile. Each is
 # held to the distance from the twin of a stock engine that rounds its activations alike.
 AS_NEAR_AS = {
     "qwen3-awq": "qwen3-compressed_nvfp4",
     "qwen3-compressed_int8": "qwen3-compressed_nvfp4",
     "qwen3-modelopt_mxfp8": "qwen3-compressed_nvfp4",
-    "qwen3-compressed_w4a8": "qwen3-fp8_block",
+    W4A8: "qwen3-fp8_block",
 }
 COMPILED = {"qwen3-compressed_nvfp4": "strict", "qwen3-fp8_block": "strict,modular"}
+GRAPHS = {"cudagraph_mode": "FULL_AND_PIECEWISE", "cudagraph_capture_sizes": [1, 4, 16, 32]}
 SERVED = "qwen3-compressed_nvfp4"
 # How many others come first, of how many.
 PLACES = [(0, 0), (1, 1), (0, 2), (3, 3), (5, 8), (20, 39)]
@@ -88,14 +93,14 @@ def engines(request, checkpoint, tmp_path_factory, port):
 
     with started:
         for case, setting in COMPILED.items():
-            graphs = {
-                "cudagraph_mode": "FULL_AND_PIECEWISE",
-                "cudagraph_capture_sizes": [1, 4, 16, 32],
-            }
-            options = {"compilation_config": graphs, "enable_sleep_mode": True}
+            options = {"compilation_config": GRAPHS, "enable_sleep_mode": True}
             options["kv_cache_memory_bytes"] = 6 << 30  # more than the others can take meanwhile
             more = {"reload": folder_of(case), "lock": str(started.root / "sleep.lock")}
             run(f"compiled-{case}", folder_of(case, 1), setting, options, "lifecycle", **more)
+        adapter = started.root / "adapter"
+        merged = write_adapter(adapter, checkpoint("qwen3", "bf16", LAYERS, 0)[0])
+        options = {"compilation_config": GRAPHS, "enable_lora": True, "max_lora_rank": 2 * RANK}
+        run("lora", folder_of("qwen3-bf16"), "strict", options, "adapted", adapter=str(adapter))
         _add_tokenizer(Path(folder_of(SERVED)))
         command = ["-m", "vllm.entrypoints.cli.main", "serve", folder_of(SERVED), "--enforce-eager"]
         command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=small"]
@@ -103,12 +108,15 @@ def engines(request, checkpoint, tmp_path_factory, port):
             command += [f"--{name.replace('_', '-')}={vllm_engine.OPTIONS[name]}"]
         started.start("server", command, {"CUBIN_LOADER_VLLM": "1"})
         eager = {"enforce_eager": True}
+        run("merged", str(write(started.root / "with-adapter", merged, "bf16")), "0", eager)
         for case in dict.fromkeys([*reversed(CASES), *map(twin, CASES)]):
             # vLLM's first choice for MXFP4 needs the very Triton that it was released with.
             backend = {"moe_backend": "marlin"} if "mxfp4" in case else {}
             run(f"stock-{case}", folder_of(case), "0", eager | backend)
+        (quirks := started.root / "quirks.json").write_text(json.dumps({"quirks": [ONLY_FP8]}))
         for case in (*CASES, *AS_NEAR_AS):
-            run(f"ours-{case}", folder_of(case), "strict", eager)
+            variables = {"CUBIN_LOADER_QUIRKS": str(quirks)} if case == W4A8 else {}
+            run(f"ours-{case}", folder_of(case), "strict", eager, variables=variables)
         fixed, options = {"VLLM_BATCH_INVARIANT": "1"}, eager | {"attention_backend": "FLASH_ATTN"}
         run("invariant", folder_of(CASES[0]), "strict", options, "invariance", fixed, places=PLACES)
         yield started
@@ -155,6 +163,22 @@ def test_log_probabilities_are_as_near_to_the_twins_as_another_schemes_are(engin
     found, between = distance(ours, wanted), noise(engines, AS_NEAR_AS[case])
     print(f"{case}: ours to the twin {found:.4f}, stock {AS_NEAR_AS[case]} to it {between:.4f}")
     assert found < 1.25 * between
+
+
+@needs(f"ours-{W4A8}")
+def test_w4a8s_own_kernels_ran(engines):
+    assert launches(engines[f"ours-{W4A8}"]["profile"], re.compile("quantize_rows")) >= 2 * LAYERS
+
+
+@needs("lora", "merged", "stock-qwen3-bf16")
+def test_an_adapter_gives_the_merged_model(engines):
+    ours, merged, plain = (engines[name] for name in ("lora", "merged", "stock-qwen3-bf16"))
+    found = distance(ours["scores"], merged["scores"])
+    assert found < min(SAME_MODEL, distance(plain["scores"], merged["scores"]) / 4)
+    assert distance(ours["scores with none"], plain["scores"]) < SAME_MODEL
+    assert distance(*ours["graphs"].values()) < SAME_MODEL
+    assert launches(ours["profile"], re.compile("adapt")) >= 2 * LAYERS * 3
+    assert not launches(ours["profile"], THEIR_GEMMS)
 
 
 @pytest.mark.parametrize("case", COMPILED)

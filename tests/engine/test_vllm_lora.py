@@ -5,19 +5,28 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import torch
+from support.engine_adapters import RANK, write_adapter
 from support.engine_checkpoints import DEVICE, error, states
 from vllm.config import set_current_vllm_config
 from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA, LoRAMapping
 from vllm.lora.ops.triton_ops import LoRAKernelMeta
 from vllm.lora.punica_wrapper import punica_gpu
-from vllm_layers import load
+from vllm.lora.request import LoRARequest
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm_layers import expected, load
 
 from cubin_loader import moe
 from cubin_loader.moe.testing.merged import random_lora, reference_lora
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("plugin")]
 
-ADAPTERS, RANK, MOST_TOKENS = 3, 8, 2048
+ADAPTERS, MOST_TOKENS = 3, 2048
+
+
+@pytest.fixture(autouse=True)
+def _kernel_meta(monkeypatch):
+    """vLLM imports this only where Triton can run."""
+    monkeypatch.setattr(punica_gpu, "LoRAKernelMeta", LoRAKernelMeta, raising=False)
 
 
 def as_vllm_loads(lora, index, experts, joined):
@@ -29,14 +38,12 @@ def as_vllm_loads(lora, index, experts, joined):
     return [gate_a, down_a], [both, down_b]
 
 
-def with_adapters(monkeypatch, loaded, lora, joined=False):
+def with_adapters(loaded, lora, joined=False):
     """Wraps the layer as vLLM does, and gives its state of which token has which adapter."""
     experts, settings = loaded.layer.quant_method.binding.experts(), loaded.config.lora_config
     with set_current_vllm_config(loaded.config):
         wrapped = (FusedMoE3DWithLoRA if joined else FusedMoEWithLoRA)(loaded.block.experts)
         wrapped.create_lora_weights(ADAPTERS, settings, loaded.config.model_config.hf_config)
-        # vLLM imports this only where Triton can run.
-        monkeypatch.setattr(punica_gpu, "LoRAKernelMeta", LoRAKernelMeta, raising=False)
         state = punica_gpu.PunicaWrapperGPU(MOST_TOKENS, 64, DEVICE, lora_config=settings)
         wrapped.set_mapping(state)
     for index in range(ADAPTERS):  # after the views were made
@@ -66,7 +73,7 @@ def test_each_token_takes_its_adapter(checkpoint, monkeypatch, architecture, sch
     experts = loaded.layer.quant_method.binding.experts()
     lora = random_lora(experts, ADAPTERS, (RANK,) * 3)
     lora = lora._replace(up=(lora.gate[0], lora.up[1])) if joined else lora
-    state = with_adapters(monkeypatch, loaded, lora, joined)
+    state = with_adapters(loaded, lora, joined)
     ours, routed = loaded.layer.quant_method.moe_kernel.fused_experts, {}
     apply = ours.apply
     monkeypatch.setattr(ours, "apply", lambda **given: routed.update(given) or apply(**given))
@@ -80,13 +87,31 @@ def test_each_token_takes_its_adapter(checkpoint, monkeypatch, architecture, sch
         assert (error(out, moe.reference_experts(x, *slots, experts)) > 0.3) == (max(chosen) >= 0)
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("scheme", ["bf16", "compressed_nvfp4"])
+def test_an_adapter_from_disk_gives_the_merged_model(checkpoint, tmp_path, scheme):
+    model, folder = checkpoint("qwen3", scheme)
+    merged, x = write_adapter(tmp_path, model), states(model, 9)
+    # The gate's own LoRA layer would need Triton.
+    loaded = load(folder, enable_lora=True, max_lora_rank=2 * RANK, lora_target_modules=["experts"])
+    with set_current_vllm_config(loaded.config):
+        manager = LRUCacheWorkerLoRAManager(loaded.config, torch.device(DEVICE), {})
+        manager.create_lora_manager(loaded.model, loaded.config)
+    numbers = [1] * 5 + [0] * 4  # 0 is no adapter
+    request = LoRARequest("mine", 1, str(tmp_path))
+    manager.set_active_adapters({request}, LoRAMapping(numbers, numbers, is_prefill=True))
+    with_it, without = (expected(each, loaded, x) for each in (merged, model))
+    assert error(loaded(x), torch.cat([with_it[:5], without[5:]])) < 0.01
+    assert error(with_it, without) > 0.3
+
+
 @pytest.mark.recorded
-def test_no_kernel_is_loaded_after_start_up(checkpoint, monkeypatch, launching):
+def test_no_kernel_is_loaded_after_start_up(checkpoint, launching):
     model, folder = checkpoint("qwen3", "bf16")
     options = {"max_loras": ADAPTERS, "max_lora_rank": RANK, "max_num_batched_tokens": MOST_TOKENS}
     loaded = load(folder, enable_lora=True, **options)
     lora = random_lora(loaded.layer.quant_method.binding.experts(), ADAPTERS, (RANK,) * 3)
-    state, images = with_adapters(monkeypatch, loaded, lora), len(launching.images)
+    state, images = with_adapters(loaded, lora), len(launching.images)
     for tokens in (1, 9, 300, MOST_TOKENS):
         choose(state, [1] * tokens)
         loaded(states(model, tokens))

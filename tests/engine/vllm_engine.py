@@ -16,29 +16,30 @@ OPTIONS = {
 }
 
 
-def generate(llm, sequences, **options):
+def generate(llm, sequences, adapter=None, **options):
     from vllm import SamplingParams
 
     how = SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options)
-    return llm.generate([{"prompt_token_ids": each} for each in sequences], how, use_tqdm=False)
+    given = [{"prompt_token_ids": each} for each in sequences]
+    return llm.generate(given, how, use_tqdm=False, lora_request=adapter)
 
 
-def scores(llm, sequences):
+def scores(llm, sequences, adapter=None):
     """The log-probability of each token but the first."""
+    results = generate(llm, sequences, adapter, max_tokens=1, prompt_logprobs=0)
     return [
         [
             step[token].logprob
             for token, step in zip(tokens[1:], out.prompt_logprobs[1:], strict=True)
         ]
-        for tokens, out in zip(
-            sequences, generate(llm, sequences, max_tokens=1, prompt_logprobs=0), strict=True
-        )
+        for tokens, out in zip(sequences, results, strict=True)
     ]
 
 
-def decode(llm, sequences, steps=12):
+def decode(llm, sequences, steps=12, adapter=None):
     """For each sequence, its new tokens and their log-probabilities."""
-    outputs = [out.outputs[0] for out in generate(llm, sequences, max_tokens=steps, logprobs=0)]
+    results = generate(llm, sequences, adapter, max_tokens=steps, logprobs=0)
+    outputs = [result.outputs[0] for result in results]
     return [
         (
             list(out.token_ids),
@@ -85,6 +86,17 @@ def lifecycle(llm, job):
             reload()
         yield f"after sleep {level}", state()
     yield "profile", profiled(lambda: decode(llm, prompts(3, 5), 3))
+
+
+def adapted(llm, job):
+    from vllm.lora.request import LoRARequest
+
+    adapter = LoRARequest("mine", 1, job["adapter"])
+    decoding, scoring = (partial(step, llm, adapter=adapter) for step in (decode, scores))
+    yield "scores", scoring(prompts(16, 96))
+    yield "scores with none", scores(llm, prompts(16, 96))
+    yield "graphs", through_graphs(decoding, scoring)
+    yield "profile", profiled(lambda: decoding(prompts(3, 5), 3))
 
 
 def invariance(llm, job):

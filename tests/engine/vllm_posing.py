@@ -52,6 +52,10 @@ class Hopper(Platform):
         return False
 
     @classmethod
+    def get_punica_wrapper(cls):
+        return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+
+    @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *_, **__):
         if attn_selector_config.use_mla:
             return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
