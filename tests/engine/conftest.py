@@ -6,7 +6,7 @@ import pytest
 import torch
 import vllm_environment
 from support import engine_checkpoints, on_cpu
-from support.engine_checkpoints import EXPERTS
+from support.engine_schemes import EXPERTS
 
 from cubin_loader import Gpu, moe
 from cubin_loader.moe import arguments

@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import vllm
-from support import engine_checkpoints
+from support import engine_checkpoints, engine_schemes
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -38,8 +38,8 @@ def configured(folder, architecture="qwen3", **changes):
 
 
 def int4(**changes):
-    weights = engine_checkpoints.INT4 | changes
-    config = engine_checkpoints.compressed("pack-quantized", weights)
+    weights = engine_schemes.INT4 | changes
+    config = engine_schemes.compressed("pack-quantized", weights)
     return {"quantization_config": config | {"ignore": [r"re:.*(self_attn|gate$|lm_head)"]}}
 
 
@@ -99,7 +99,7 @@ def test_one_line_says_which_layers_are_ours_and_why_the_rest_are_not(plugin, tm
     plugin("1")
     config = int4()["quantization_config"]
     fine = {"targets": [r"re:.*layers\.[25]\.mlp\.experts.*"]}
-    fine["weights"] = engine_checkpoints.INT4 | {"group_size": 16}
+    fine["weights"] = engine_schemes.INT4 | {"group_size": 16}
     config["config_groups"]["group_1"] = fine
     config["ignore"].append(r"re:.*layers\.7\..*")
     create(configured(tmp_path, num_hidden_layers=8, quantization_config=config))

@@ -13,7 +13,8 @@ import pytest
 pytest.importorskip("vllm", reason="needs vLLM's Python side, which .ci/engine installs")
 
 import torch
-from support.engine_checkpoints import EXPERTS, error, states
+from support.engine_checkpoints import error, states
+from support.engine_schemes import EXPERTS
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm_layers import as_rank, expected, load
 

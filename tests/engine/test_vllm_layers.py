@@ -18,8 +18,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.engine_checkpoints import (
     DEVICE,
-    EXPERTS,
-    SCHEMES,
     TOP_K,
     W4A8_TOKENS,
     W4A8_WIDTH,
@@ -29,6 +27,7 @@ from support.engine_checkpoints import (
     tolerance,
     write,
 )
+from support.engine_schemes import EXPERTS, SCHEMES
 from vllm.platforms import current_platform
 from vllm_layers import as_rank, create, expected, load, register_llama4
 

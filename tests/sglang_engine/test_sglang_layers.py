@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from sglang_layers import FusedMoE, as_rank, configure, load
 from sglang_posing import OLD
 from support import engine_checkpoints, on_cpu
-from support.engine_checkpoints import DEVICE, SCHEMES, error, states, tolerance
+from support.engine_checkpoints import DEVICE, error, states, tolerance
+from support.engine_schemes import SCHEMES
 from torch.nn import functional
 
 from cubin_loader import CubinLoaderError, Gpu, moe

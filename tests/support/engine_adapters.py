@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from safetensors.torch import save_file
 
-from support.engine_checkpoints import PROJECTIONS, Matrix
+from support.engine_checkpoints import PROJECTIONS
+from support.engine_schemes import Matrix
 
 RANK, ALPHA = 8, 16
 
