@@ -17,19 +17,27 @@ TOP2 = Routing.renormalize(2)
 DIRECT = {"force": ("gemm1_dense_bf16_direct_sm90",)}
 
 
-def symbols(model, tokens, states=None, **options):
+def symbols(model, tokens, states=None, gpu="9.0", scheme=None, **options):
     shape = (model.local or model.experts, model.hidden, model.intermediate)
-    experts = random_experts(*shape, device="meta", total_experts=model.experts)
+    experts = random_experts(*shape, device="meta", total_experts=model.experts, scheme=scheme)
     x, logits = inputs(tokens, experts)
     call = Call(states or x, experts, logits, Routing.renormalize(model.top_k), **options)
-    return [function_of(kernel.entry.symbol) for kernel in plan_for(call, Gpu("9.0")).kernels]
+    return [function_of(kernel.entry.symbol) for kernel in plan_for(call, Gpu(gpu)).kernels]
 
 
 @pytest.mark.parametrize("name", ["qwen3-30b", "deepseek-v3", "granite", "olmoe", "qwen3-next"])
-def test_one_token_goes_direct_and_sixteen_do_not(name):
+@pytest.mark.parametrize("gpu", ["9.0", "8.0"])
+def test_one_token_goes_direct_and_sixteen_do_not(name, gpu):
     first = ["route"] if MODELS[name].experts > 256 else []
-    assert symbols(MODELS[name], 1) == [*first, "gemv", "gemv"]
-    assert symbols(MODELS[name], 16) == ["route", "gemm", "gemm", "combine"]
+    assert symbols(MODELS[name], 1, gpu=gpu) == [*first, "gemv", "gemv"]
+    assert symbols(MODELS[name], 16, gpu=gpu) == ["route", "gemm", "gemm", "combine"]
+
+
+@pytest.mark.parametrize("scheme", [None, "nvfp4", "mxfp4", "int4", "int4_zp", "fp8_block", "int8"])
+def test_other_cards_have_those_that_fit_their_shared_memory(scheme):
+    cards = ("8.0", "8.6", "8.9", "12.0")
+    having = [g for g in cards if "gemv" in symbols(MODELS["qwen3-30b"], 1, gpu=g, scheme=scheme)]
+    assert having == ([] if scheme in ("fp8_block", "int8") else ["8.0"])
 
 
 def test_tokens_that_share_large_experts_read_them_once():
@@ -113,6 +121,15 @@ def test_they_route_as_the_routing_kernel_does(method, count):
         options = {"scale_input": routing.scale_input, **DIRECT}
         assert torch.equal(chosen, ids)
         assert torch.equal(out, moe.fused_experts(x, ids, weights, experts, **options))
+
+
+@pytest.mark.hopper
+def test_a_routing_kernel_that_can_sort_leaves_them_the_slots():
+    """8.0 has no other for over 256 experts."""
+    experts = random_experts(384, 64, 32)
+    x, logits = inputs(2, experts)
+    out = moe.fused_moe(x, logits, experts, TOP2, force=(*DIRECT["force"], "route_16_sm90"))
+    assert torch.equal(out, moe.fused_moe(x, logits, experts, TOP2, **DIRECT))
 
 
 @pytest.mark.hopper

@@ -160,13 +160,13 @@ def chosen(model, tokens, gpu, **options):
 
 @pytest.mark.parametrize("gpu", ["8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0", "12.1"])
 def test_every_model_resolves_within_the_shared_memory(gpu):
+    families = {"9.0": ("hopper", "direct"), "8.0": ("portable", "direct")}.get(gpu, ("portable",))
     for model in MODELS.values():
         for tokens in (1, 8192):
             for kernel in chosen(model, tokens, gpu):
                 launch = kernel.entry.launch
                 assert launch.shared_bytes + launch.static_shared_bytes <= Gpu(gpu).shared_bytes
-                family = kernel.attributes.get("family")
-                assert family in (None, *(("hopper", "direct") if gpu == "9.0" else ("portable",)))
+                assert kernel.attributes.get("family") in (None, *families)
 
 
 def test_quirks_make_hopper_fall_back_on_the_portable_kernels(portable_pack):
