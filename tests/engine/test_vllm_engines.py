@@ -156,6 +156,18 @@ def test_log_probabilities_agree_as_those_of_two_of_vllms_back_ends_do(engines, 
     assert launches(engines[f"stock-{case}"]["profile"], OUR_GEMMS) == 0
 
 
+@pytest.mark.parametrize("case", ["qwen3-fp8_tensor", "qwen3-compressed_fp8_channel"])
+@needs("ours-{case}", "stock-{case}", "stock-{twin}", "stock-qwen3-fp8_block")
+def test_finer_scales_part_us_from_vllm_no_more_than_they_part_its_own_kernels(engines, case):
+    """We scale each 128 activations, which vLLM does only if the same weights come in blocks."""
+    names = f"ours-{case}", f"stock-{case}", "stock-qwen3-fp8_block"
+    ours, coarse, fine = (engines[name]["scores"] for name in names)
+    to_coarse, to_fine = distance(ours, coarse), distance(ours, fine)
+    between = distance(coarse, fine)
+    print(f"{case}: ours to stock {to_coarse:.4f}, to blocks {to_fine:.4f}, between {between:.4f}")
+    assert to_coarse < 1.1 * between and to_fine < noise(engines, case)
+
+
 @pytest.mark.parametrize("case", AS_NEAR_AS)
 @needs("ours-{case}", "stock-{peer}", "stock-{twin}")
 def test_log_probabilities_are_as_near_to_the_twins_as_another_schemes_are(engines, case):
