@@ -35,8 +35,8 @@ def test_one_token_goes_direct_and_sixteen_do_not(name, gpu):
 
 @pytest.mark.parametrize("scheme", [None, "nvfp4", "mxfp4", "int4", "int4_zp", "fp8_block", "int8"])
 def test_other_cards_have_those_that_fit_their_shared_memory(scheme):
-    cards = ("8.0", "8.6", "8.9", "12.0")
-    having = [g for g in cards if "gemv" in symbols(MODELS["qwen3-30b"], 1, gpu=g, scheme=scheme)]
+    cards, model = ("8.0", "8.6", "8.9", "12.0"), MODELS["qwen3-30b"]._replace(local=2)
+    having = [gpu for gpu in cards if "gemv" in symbols(model, 1, gpu=gpu, scheme=scheme)]
     assert having == ([] if scheme in ("fp8_block", "int8") else ["8.0"])
 
 
