@@ -1,4 +1,5 @@
 import ctypes
+import json
 import os
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ import cubin_loader
 from cubin_loader import cli
 from cubin_loader.build import builder, nvcc
 from cubin_loader.store import cubins, download
+from kernel_manifest.source_layout import blob_file
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -116,8 +118,12 @@ def probe(probe_manifest):
 def example_copy(tmp_path):
     """The built example pack, in a folder that a test may damage."""
     manifest = cubin_loader.open_pack("example")._catalog.opened
-    folder = tmp_path / "example"
-    shutil.copytree(manifest.home.path, folder, ignore=shutil.ignore_patterns("moe-*"))
+    home, folder = manifest.home.path, tmp_path / "example"
+    (folder / "blobs").mkdir(parents=True)
+    for path in home.glob("example-*"):
+        shutil.copy(path, folder)
+        for kernel in json.loads(path.read_bytes()).get("kernels", ()):
+            shutil.copy(home / blob_file(kernel["sha256"]), folder / "blobs")
     return folder / manifest.request.file
 
 
