@@ -72,16 +72,20 @@ class AutoRound(Writer):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._extra = settings.get("extra_config") or {}
-        self._rules = [
-            (Modules([f"re:.*(?:{key})" if "*" in key or "\\" in key else key]), changes)
+        self._extra: dict[str, Settings] = settings.get("extra_config") or {}
+        rules = [
+            (f"re:.*(?:{key})" if "*" in key or "\\" in key else key, changes)
             for key, changes in self._extra.items()
             if "*" in key or "\\" in key or ".experts." not in key
         ]
+        self._rules = [(Modules([entry]), changes) for entry, changes in rules]
+        # There may be hundreds of rules, and most experts match none.
+        self._ruled = Modules(entry for entry, _ in rules)
 
     def _changes(self, module: str) -> Settings:
-        matching = (changes for modules, changes in self._rules if module in modules)
-        return self._extra.get(module) or next(matching, {})
+        if (own := self._extra.get(module)) or module not in self._ruled:
+            return own or {}
+        return next(changes for modules, changes in self._rules if module in modules)
 
     def singles_out(self, module: str) -> bool:
         return bool(self._changes(module))
