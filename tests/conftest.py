@@ -13,6 +13,7 @@ from support.server import Mirror
 import cubin_loader
 from cubin_loader import cli
 from cubin_loader.build import builder, nvcc
+from cubin_loader.runtime import loading
 from cubin_loader.store import cubins, download
 from kernel_manifest.source_layout import blob_file
 
@@ -100,6 +101,20 @@ def tensors(_recording):
     tensors.places.clear()
     tensors.streams.clear()
     return tensors
+
+
+@pytest.fixture
+def posing(driver, tensors, monkeypatch):
+    """Lets the layer launch CPU tensors on the recording driver, which it returns."""
+    monkeypatch.setattr("cubin_loader.moe.arguments.device_index", lambda name, tensor: 0)
+    return driver
+
+
+@pytest.fixture
+def unloaded(monkeypatch):
+    """Forgets the kernels that earlier tests have loaded."""
+    monkeypatch.setattr(loading, "_libraries", {})
+    monkeypatch.setattr(loading, "_kernels", {})
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,6 @@ from support import engine_checkpoints, on_cpu
 from support.engine_schemes import EXPERTS
 
 from cubin_loader import Gpu, moe
-from cubin_loader.moe import arguments
-from cubin_loader.runtime import loading
 
 if find_spec("vllm"):
     os.environ.update(vllm_environment.VARIABLES)
@@ -53,16 +51,13 @@ def kernels(monkeypatch):
 
 
 @pytest.fixture
-def launching(driver, tensors, monkeypatch):
+def launching(posing, unloaded, monkeypatch):
     """The recording driver, with no kernel loaded yet. Our layer launches CPU tensors on it."""
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
-    monkeypatch.setattr(arguments, "device_index", lambda name, tensor: 0)
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
     # vLLM's own product may need Triton.
     monkeypatch.setattr(GateLinear, "forward", lambda _, x: (x[:, :EXPERTS].clone(), None))
-    return driver
+    return posing
 
 
 @pytest.fixture

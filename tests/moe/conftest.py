@@ -5,7 +5,7 @@ import torch
 from support import on_cpu
 
 from cubin_loader import open_pack
-from cubin_loader.moe import arguments, dispatch, kernels
+from cubin_loader.moe import dispatch, kernels
 from cubin_loader.moe.testing.twins import rules_like
 
 
@@ -21,13 +21,6 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         on_cpu.install(monkeypatch)
     return request.param
-
-
-@pytest.fixture
-def posing(driver, tensors, monkeypatch):
-    """Lets the layer launch CPU tensors on the recording driver, which it returns."""
-    monkeypatch.setattr(arguments, "device_index", lambda name, tensor: 0)
-    return driver
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from cubin_loader import TrustError, moe, open_pack
 from cubin_loader.moe import Activation, Routing, execution, kernels
 from cubin_loader.moe.testing.check import row_error
 from cubin_loader.moe.testing.samples import random_experts
-from cubin_loader.runtime import loading
 
 SCHEMES = [None, "fp8_block", "fp8_tensor", "nvfp4", "mxfp4", "int4", "int4_128"]
 SCHEMES += ["int4_zp", "int8", "mxfp8"]
@@ -247,9 +246,8 @@ class TestUpgrade:
         assert {launch.symbol for launch in posing.launches} <= current and posing.launches
 
     @pytest.mark.parametrize("place", ["cache", "bundle", "mirror"])
+    @pytest.mark.usefixtures("unloaded")
     def test_the_first_pack_hides_nothing(self, posing, run, tmp_path, monkeypatch, serve, place):
-        monkeypatch.setattr(loading, "_libraries", {})
-        monkeypatch.setattr(loading, "_kernels", {})
         bundle, old = tmp_path / "old.bundle", ("moe-0.1.0", "--gpu", "8.0")
         if place == "cache":
             assert run("fetch", *old).code == 0

@@ -15,20 +15,12 @@ from cubin_loader.moe.pipelines.cost import RANGES
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.testing.merged import random_lora
 from cubin_loader.moe.testing.samples import random_experts
-from cubin_loader.runtime import loading
 
-pytestmark = pytest.mark.recorded
+pytestmark = [pytest.mark.recorded, pytest.mark.usefixtures("unloaded")]
 
 MOST, EXPERTS, HIDDEN = 3000, 16, 512
 COUNTS = (*[end for end in RANGES if end < MOST], *range(MOST, 40, -111))
 TOP2 = moe.Routing.renormalize(2)
-
-
-@pytest.fixture
-def fresh(posing, monkeypatch):
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
-    return posing
 
 
 def layer_of(scheme=None, **options):
@@ -41,39 +33,39 @@ def batch(tokens):
     return x, logits, logits.new_empty(tokens, 2).long(), logits[:, :2]
 
 
-def test_it_loads_just_what_the_usual_calls_launch(fresh):
+def test_it_loads_just_what_the_usual_calls_launch(posing):
     layer = layer_of()
-    names, loaded = layer.preload(MOST), len(fresh.images)
+    names, loaded = layer.preload(MOST), len(posing.images)
     for x, logits, *given in map(batch, COUNTS):
         codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
         for states in (x, moe.QuantizedStates.fp8(codes, torch.ones(()))):
             layer(states, logits)
             layer(states, *given)
-    assert len(fresh.images) == loaded
-    assert len({each.cubin for each in fresh.launches}) == len(names)
+    assert len(posing.images) == loaded
+    assert len({each.cubin for each in posing.launches}) == len(names)
 
 
 @pytest.mark.parametrize("scheme", [None, "fp8_block", "nvfp4"])
-def test_adapters(fresh, scheme):
+def test_adapters(posing, scheme):
     layer = layer_of(scheme)
     lora = random_lora(layer.experts, 1, (8, 8, 8))
     assert {*layer.preload(MOST)} < {*layer.preload(MOST, lora=True)}
-    loaded = len(fresh.images)
+    loaded = len(posing.images)
     for x, _, ids, weights in map(batch, COUNTS[::3]):
         moe.lora_experts(x, ids, weights, layer.experts, lora, ids[:, 0])
-    assert len(fresh.images) == loaded
+    assert len(posing.images) == loaded
 
 
 @pytest.mark.parametrize("scheme", [None, "fp8_block", "nvfp4"])
-def test_dispatched_rows(fresh, scheme):
+def test_dispatched_rows(posing, scheme):
     layer, most = layer_of(scheme), 300
     layer.preload(most, dispatched=True)
-    loaded, counts = len(fresh.images), torch.zeros(EXPERTS, dtype=torch.int32)
+    loaded, counts = len(posing.images), torch.zeros(EXPERTS, dtype=torch.int32)
     x = torch.empty(EXPERTS, most, HIDDEN, dtype=torch.bfloat16)
     for rows in range(1, most + 1, 7):
         moe.dispatched_experts(x, counts, layer.experts, expected_rows=rows)
         moe.dispatched_experts(x[:, :rows].flatten(0, 1), counts, layer.experts)
-    assert len(fresh.images) == loaded
+    assert len(posing.images) == loaded
 
 
 def test_what_no_call_could_take_is_refused(posing):

@@ -21,7 +21,6 @@ from cubin_loader import (
     TensorMap,
     open_pack,
 )
-from cubin_loader.runtime import loading
 from kernel_manifest.source_layout import blob_file, compress
 
 pytestmark = [pytest.mark.recorded, pytest.mark.usefixtures("driver", "tensors")]
@@ -50,9 +49,7 @@ def test_a_launch_reaches_the_driver_whole(driver, tensors, saxpy):
     assert (launch.cluster, launch.pdl, driver.contexts) == (None, False, [])
 
 
-def test_only_the_chosen_cubin_is_fetched_and_only_when_used(driver, saxpy, cache, monkeypatch):
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
+def test_only_the_chosen_cubin_is_fetched_and_only_when_used(driver, saxpy, cache, unloaded):
     loaded = len(driver.images)
     assert not cache.exists()
     for _ in range(3):
@@ -62,10 +59,8 @@ def test_only_the_chosen_cubin_is_fetched_and_only_when_used(driver, saxpy, cach
 
 
 def test_a_cubin_with_a_wrong_hash_reaches_neither_driver_nor_cache(
-    driver, example_copy, cache, monkeypatch
+    driver, example_copy, cache, unloaded
 ):
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
     kernel, loaded = open_pack(example_copy).select("add"), len(driver.images)
     (example_copy.parent / blob_file(kernel.entry.sha256)).write_bytes(
         compress(bytes(kernel.entry.size))
@@ -169,9 +164,7 @@ def test_a_driver_error_names_the_kernel(driver, saxpy):
     assert driver.contexts == []
 
 
-def test_preload_leaves_nothing_to_fetch_or_load(driver, example_copy, monkeypatch):
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
+def test_preload_leaves_nothing_to_fetch_or_load(driver, example_copy, unloaded):
     pack, before = open_pack(example_copy), len(driver.images)
     names = pack.preload()
     assert names == [k.name for k in pack.manifest.kernels if k.target == "sm_90"]

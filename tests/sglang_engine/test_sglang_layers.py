@@ -21,8 +21,6 @@ from torch.nn import functional
 
 from cubin_loader import CubinLoaderError, Gpu, moe
 from cubin_loader.integrations.engines import verdicts
-from cubin_loader.moe import arguments
-from cubin_loader.runtime import loading
 
 pytestmark = pytest.mark.heavy
 
@@ -274,10 +272,8 @@ def test_activations(options, function):
 
 
 @pytest.mark.recorded
-def test_real_launches_load_no_kernel_after_start_up(monkeypatch, checkpoint, driver, tensors):
-    monkeypatch.setattr(arguments, "device_index", lambda name, tensor: 0)
-    monkeypatch.setattr(loading, "_libraries", {})
-    monkeypatch.setattr(loading, "_kernels", {})
+@pytest.mark.usefixtures("posing", "unloaded")
+def test_real_launches_load_no_kernel_after_start_up(checkpoint, driver):
     model, folder = checkpoint("qwen3", "fp8_block")
     loaded = load(folder)
     images = len(driver.images)
