@@ -7,6 +7,8 @@ VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # which needs nvcc
+    # Or if DeepGEMM is installed, even Triton's block FP8 rounds its scales to powers of two.
+    "VLLM_USE_DEEP_GEMM_E8M0": "0",
 }
 
 
