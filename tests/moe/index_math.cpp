@@ -74,6 +74,13 @@ void row_orders() {
 
 int main() {
   row_orders();
+  for (unsigned blocks : {1, 2, 132}) {
+    for (unsigned all = 0; all < 6 * blocks; ++all) {
+      const unsigned first = first_late_work(all, blocks);
+      REQUIRE((first < all || !all) && all - first <= blocks);
+      REQUIRE(all > 4 * blocks || first % blocks == 0);
+    }
+  }
   for (int rows = 1; rows < 20000; rows += 1 + rows / 200) {
     for (int channel_tiles : {1, 2, 3}) {
       every_row_is_covered_once<16, 1, 16>(rows, channel_tiles);

@@ -80,6 +80,20 @@ def function_of(symbol):
     )[0]
 
 
+def fields_of(launch):
+    """A launch's arguments by name, as nested tables of unsigned numbers."""
+    manifest = open_pack("moe").manifest
+    kernel = next(entry for entry in manifest.kernels if entry.symbol == launch.symbol)
+
+    def read(field, data):
+        ends = [(f, f.offset + layout(f, "13.0").size) for f in field.fields]
+        members = {f.name: read(f, data[f.offset : end]) for f, end in ends}
+        return members or int.from_bytes(data, "little")
+
+    pairs = zip(manifest.signatures[kernel.signature], launch.arguments, strict=True)
+    return {field.name: read(field, data) for field, data in pairs}
+
+
 def seen_by(driver, known):
     """All that the driver was given. Tensors made on the way are told apart by when they appear."""
     names = {tensor.data_ptr(): index for index, tensor in enumerate(known)}

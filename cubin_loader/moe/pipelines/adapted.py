@@ -64,6 +64,10 @@ class Adapted(Grouped):
         shares = (min(count, most) for count in (pieces, ceil_div(groups, _PIECE)))
         return *workspace, *n, *shares, n.capacity1 << request.gemm1.gated, *given
 
+    def _free_rows(self, workspace: Workspace) -> int:
+        """Other kernels run between the GEMMs."""
+        return 0
+
     def launches(
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
     ) -> list[list[Any]]:

@@ -34,6 +34,7 @@ class Numbers(NamedTuple):
     grid2: Any
     combiners: Any  # for each token
     stays_in_l2: Any  # whether much of GEMM2's output is still there when the combine reads it
+    free_rows: Any  # that GEMM2 may compute before GEMM1 ends
 
 
 class _Tiles(NamedTuple):
@@ -73,7 +74,7 @@ class Grouped(Pipeline):
     def numbers(self, tokens: int, workspace: Workspace) -> Numbers:
         request, sizes, sms = self.request, self.request.sizes, self.request.sms
         each, chunks = chunks_of(tokens)
-        counters = self._fp8_rows * workspace.rows * ceil_div(sizes.intermediate, FP8_GROUP)
+        counters = self._row_counters * workspace.rows
         work = max(tokens * sizes.hidden * self._converts, counters)
         helpers = min(ceil_div(work, self._first_channels), _HELPERS_PER_SM * sms)
         tables: list[int] = []
@@ -85,7 +86,14 @@ class Grouped(Pipeline):
         combiners = min(self._most_combiners, ceil_div(_COMBINERS_PER_SM * sms, tokens))
         stays = tokens * request.share * sizes.local * sizes.hidden * 2 <= request.card.l2_bytes
         start = (tokens, each, chunks, counters, chunks + helpers)
-        return Numbers._make((*start, *tables, combiners, stays))
+        return Numbers._make((*start, *tables, combiners, stays, self._free_rows(workspace)))
+
+    def _free_rows(self, workspace: Workspace) -> int:
+        """Their results must overwrite nothing that GEMM1 needs, which the caller's `out` might."""
+        if self._fills_rows or not self._combined:
+            return 0
+        before = (workspace.fp8_tokens - workspace.expert_rows) // (2 * self.request.sizes.hidden)
+        return int(before if self._converts else workspace.rows)
 
     def launches(
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
@@ -123,6 +131,8 @@ class Grouped(Pipeline):
         """Keeps what `numbers` needs. Gives the sort's fields, and the encoding for GEMM1."""
         request = self.request
         self._fp8_rows = _reads_groups(self.gemm2)
+        counted = self._fp8_rows and not _quantizes_at_once(self.gemm1, request.gemm1.gated)
+        self._row_counters = counted * ceil_div(request.sizes.intermediate, FP8_GROUP)
         self._tiles = [self._tiles_of(kernel) for kernel in (self.gemm1, self.gemm2)]
         sort = self.sort(workspace, n.tokens, n.chunk_tokens, n.chunks) | {
             "gemm1": (workspace.table1, self._tiles[0].tokens, n.capacity1),
@@ -130,6 +140,8 @@ class Grouped(Pipeline):
         }
         target = "fp8" if _reads_groups(self.gemm1) else request.dtype
         self._converts = request.source.encoding != target
+        self._combined = request.call.finalize and not request.call.fuse_finalize
+        self._fills_rows = counted or (self._converts and target != "fp8")  # `expert_rows`
         self._first_channels, self._most_combiners = _channels_of(first), 0
         return sort, target
 
@@ -155,7 +167,7 @@ class Grouped(Pipeline):
             "row_bytes": source.row_bytes,
             "scale_row_stride": source.scale_strides[0],
             "scale_column_stride": source.scale_strides[1],
-            "converted": workspace.expert_rows,
+            "converted": _converted(workspace, target),
             "converted_scales": workspace.token_scales,
             "input_scale_type": "f32" if static is None else TYPE_NAMES[static.dtype],
         }
@@ -170,7 +182,7 @@ class Grouped(Pipeline):
             "stream_weights": True,
             "token_stride": source.row_bytes,
             "token_scales": (0, *source.scale_strides),
-            "out_offset": workspace.unquantized if self._fp8_rows else 0,
+            "out_offset": workspace.expert_rows if self._fp8_rows else 0,
             "requantize": (
                 self._fp8_rows,
                 workspace.rows,
@@ -183,7 +195,7 @@ class Grouped(Pipeline):
             tokens = scales = SCRATCH
             problem |= {
                 "token_stride": hidden * (1 if target == "fp8" else 2),
-                "token_offset": workspace.expert_rows,
+                "token_offset": _converted(workspace, target),
                 "token_scales": (workspace.token_scales, ceil_div(hidden, FP8_GROUP), 1),
             }
         before, after = [], []
@@ -220,7 +232,6 @@ class Grouped(Pipeline):
             ("u8", 1) if attributes["fp8_tokens"] else (request.dtype, 2),
         )
         stride = width * (1 if self._fp8_rows else 2)
-        combined = call.finalize and not call.fuse_finalize
         # An FP16 row could overflow before the combine weighs it, so GEMM2 applies part of that.
         weighs = call.fuse_finalize or (call.finalize and request.dtype == "f16")
         problem = _sorted_rows(workspace, workspace.table2, n.capacity2) | {
@@ -228,14 +239,28 @@ class Grouped(Pipeline):
             "stream_weights": n.stays_in_l2,  # or else it slows GEMM2's writes
             "token_stride": stride,
             "token_scales": (workspace.row_scales, 1, workspace.rows),
-            "out_offset": workspace.expert_rows if combined else 0,
+            "out_offset": workspace.expert_rows if self._combined else 0,
         }
+        both = (self.gemm1.attributes, attributes)
+        if all(each["family"] == "hopper" and not is_w4a8(each) for each in both):
+            problem["overlap"] = (n.free_rows, n.capacity1, workspace.table1)
         tokens: object = SCRATCH
         if attributes["family"] == "hopper":
             rows = View(SCRATCH, element, (workspace.rows, width), (stride // size, 1))
             tokens = TensorMap(rows, (attributes["token_step"], SWIZZLE // size), SWIZZLE)
-        tensors: dict[str, object] = {"out": SCRATCH if combined else OUT, "token_scales": SCRATCH}
+        tensors: dict[str, object] = {"out": SCRATCH if self._combined else OUT}
+        tensors["token_scales"] = SCRATCH
         return self.multiply(self.gemm2, tokens, tensors, problem, None, n.grid2)
+
+
+def _quantizes_at_once(gemm1: Kernel, gated: bool) -> bool:
+    """`requantizes_at_once` in packs/moe/gemm/epilogue.cuh. Otherwise it needs counters."""
+    a = gemm1.attributes
+    return gated and a["warpgroups"] == 2 and tile_sides(a)[1] == 2 * FP8_GROUP
+
+
+def _converted(workspace: Workspace, target: str) -> Any:
+    return workspace.fp8_tokens if target == "fp8" else workspace.expert_rows
 
 
 def _reads_groups(gemm: Kernel) -> bool:

@@ -44,6 +44,10 @@ class Presorted(Grouped):
         grid = min(ceil_div(workspace.rows * self.request.sizes.hidden, self._first_channels), most)
         return *workspace, *self.numbers(tokens, workspace)._replace(first_grid=grid), *groups
 
+    def _free_rows(self, workspace: Workspace) -> int:
+        """A result can overwrite only its own row."""
+        return int(workspace.rows)
+
     def launches(
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
     ) -> list[list[Any]]:
@@ -55,7 +59,7 @@ class Presorted(Grouped):
         first = chooser.kernel(chooser.choose("tabulate"))
         sort, target = self._set_up(first, workspace, n)
         layout = groups._asdict() | {
-            "counters": self._fp8_rows * ceil_div(sizes.intermediate, FP8_GROUP),
+            "counters": self._row_counters,
             "scales": (target == "fp8") * ceil_div(sizes.hidden, FP8_GROUP),
             "copied_scales": workspace.token_scales,
         }

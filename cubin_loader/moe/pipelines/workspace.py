@@ -23,7 +23,7 @@ def table_capacity(rows: int, local_experts: int, tile_tokens: int) -> int:
 class Workspace(NamedTuple):
     """Byte offsets, or the inputs that stand for them. GEMM2's input comes first."""
 
-    expert_rows: Any  # until GEMM2 writes them, the converted hidden states
+    expert_rows: Any  # until GEMM2 writes them, what GEMM1 reads or leaves in 16 bits
     slot_weights: Any
     slot_rows: Any
     row_slots: Any
@@ -35,7 +35,7 @@ class Workspace(NamedTuple):
     row_scales: Any
     counters: Any
     size: Any
-    unquantized: Any  # GEMM1's 16-bit results on their way to FP8, also within `expert_rows`
+    fp8_tokens: Any  # the quantized hidden states, at the end of `expert_rows`
     rows: Any  # how many there is room for
 
     @classmethod
@@ -45,7 +45,7 @@ class Workspace(NamedTuple):
         rows = slots = tokens * (top_k + shared)
         if merging and top_k + shared > local:
             rows = max(tokens * local, min(slots, UNSORTED_SLOTS))
-        table = table_capacity(rows, local, _SMALLEST_TILE) * _TABLE_ENTRY
+        table = (table_capacity(rows, local, _SMALLEST_TILE) + 1) * _TABLE_ENTRY  # and its end
         converted = ceil_div(tokens * hidden, _ALIGNMENT) * _ALIGNMENT
         lengths = (
             rows * intermediate * 2,
@@ -58,7 +58,7 @@ class Workspace(NamedTuple):
             *[fp8 * rows * ceil_div(intermediate, FP8_GROUP) * 4] * 2,
         )
         offsets = list(accumulate([length + -length % _ALIGNMENT for length in lengths]))
-        return cls._make([*offsets, offsets[0] + converted, rows])
+        return cls._make([*offsets, offsets[1] - converted, rows])
 
 
 def lora_bytes(rows: int, sizes: Sizes) -> tuple[int, int]:

@@ -40,6 +40,21 @@ struct alignas(16) Band {
   int first_tile;
 };
 
+// It follows a table's entries.
+struct alignas(16) TableEnd {
+  unsigned entries;  // that are in use
+  unsigned claimed;  // this and the next are for the GEMM, which needs them to start at zero
+  uint64_t progress;
+};
+
+// A GEMM's late work may still run when its first block ends. For the first few turns the blocks
+// keep in step, and then that is only the last turn's.
+INDEX_MATH unsigned first_late_work(unsigned all_work, unsigned blocks) {
+  unsigned whole_turns = 0;
+  for (unsigned turns = 1; turns < 4; ++turns) whole_turns += turns * blocks < all_work;
+  return all_work > 4 * blocks ? all_work - blocks : whole_turns * blocks;
+}
+
 // Work goes through a band's token tiles before it moves to the next channels, so the weights are
 // read from memory once per band, and a band's tokens stay in L2.
 constexpr int BAND_TILES = 24;

@@ -64,6 +64,18 @@ template <class C, int N = C::TILE_N, class Body> __device__ void for_values(Bod
   }
 }
 
+// Calls `body<N>()` with the narrowest N that covers this many tokens.
+template <class C, int N = C::TOKEN_STEP, class Body>
+__device__ void with_width(int tokens, Body body) {
+  if constexpr (N >= C::TILE_N) {
+    body.template operator()<C::TILE_N>();
+  } else if (tokens <= N) {
+    body.template operator()<N>();
+  } else {
+    with_width<C, N + C::TOKEN_STEP>(tokens, body);
+  }
+}
+
 // Makes the compiler treat the first N columns as changed here.
 template <class C, int N = C::TILE_N> __device__ void pin(Accumulators<C>& acc) {
   for_values<C, N>([&](int i, int j, int r) { asm volatile("" : "+f"(acc[i][j][r])::"memory"); });

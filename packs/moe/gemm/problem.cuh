@@ -58,6 +58,13 @@ struct Requantize {
   int64_t scales, counters;  // byte offsets of [groups, rows] arrays
 };
 
+// For a GEMM2 that starts before GEMM1 has ended: hopper/early_rows.cuh.
+struct Overlap {
+  int rows;       // whose results overwrite nothing that GEMM1 needs; 0 to wait for its end
+  int capacity;   // of GEMM1's table
+  int64_t table;  // a byte offset into the workspace
+};
+
 // For the direct kernels.
 struct Slots {
   int tokens, local_experts;
@@ -101,6 +108,7 @@ struct Problem {
   TokenScales token_scales;
   Requantize requantize;
   bool both_halves;  // a gated GEMM1 stores f(gate, up) and f(up, gate) in turn, eight of each
+  Overlap overlap;
 
   __device__ int weight_rows() const { return channels << gated; }
 

@@ -42,11 +42,11 @@ __device__ void multiply(Accumulators<C>& acc, Ring<C>& ring, const Problem& pro
 template <class C>
 __device__ void consume(const Problem& problem, const Tensors& tensors, Ring<C> ring, char* shared,
                         int warpgroup) {
-  Schedule<C> schedule(problem, tensors.workspace);
+  Queue<C> queue(problem, tensors.workspace);
   const int k_steps = C::k_steps(problem), m = warpgroup * C::GROUP_M;
   // A tile's first wgmma overwrites these. Declared per tile, ptxas would copy or serialize them.
   Accumulators<C> acc = {};
-  for (Tile tile; schedule.next(tile);) {
+  for (Tile tile; queue.next_to_multiply(tile);) {
     Epilogue<C> epilogue(problem, tensors, shared + Memory<C>::STAGING, warpgroup, tile);
     if constexpr (C::TRANSPOSED) {
       with_width<C>(tile.rows, [&]<int N>() { multiply<C, N>(acc, ring, problem, m); });
@@ -71,8 +71,8 @@ __device__ bool store_for_consumers(const Problem& problem, const Tensors& tenso
     static_assert(!C::GEMM1 && !SCALE_THREADS<C> && C::WARPGROUPS == 2, "they must be spare");
     const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x % WARPGROUP / 32, 0) - 2;
     if (warpgroup < 0) return false;
-    Schedule<C> schedule(problem, tensors.workspace);
-    for (Tile tile; schedule.next(tile);) {
+    Queue<C> queue(problem, tensors.workspace);
+    for (Tile tile; queue.next(tile);) {
       Epilogue<C>(problem, tensors, shared + Memory<C>::STAGING, warpgroup, tile).take_over();
     }
   }
@@ -89,6 +89,7 @@ __device__ void run(const CUtensorMap& weights, const Tokens<C>& tokens, const T
   const Ring<C> ring(shared);
   if (threadIdx.x == 0) ring.init_barriers(PRODUCER_ARRIVALS<C>);
   if (threadIdx.x == 32) prefetch(weights);
+  if (threadIdx.x / 32 == 2) Queue<C>::init_barriers();
   C::CLUSTER > 1 ? sync_cluster() : __syncthreads();
 
   // GEMM1 waits first, so the kernels after it may read the routing without waiting.

@@ -10,6 +10,8 @@ namespace hopper {
 // allow, one stage brings those of SCALE_STEPS steps.
 template <class C> constexpr int SCALE_STEPS = C::GEMM1 && !C::TRANSPOSED ? 4 : 1;
 
+constexpr int POSTS = 16;  // of the queue: each is a tile in 16 bytes, and a barrier
+
 // Offsets in bytes. The stages come first.
 template <class C> struct Memory {
   static constexpr int SCALE_SLAB =
@@ -17,10 +19,12 @@ template <class C> struct Memory {
   static constexpr int SCALES = C::STAGES * C::STAGE_BYTES;
   static constexpr int STAGING = SCALES + C::STAGES * C::SLABS * SCALE_SLAB;
   static constexpr int BARRIERS = STAGING + C::WARPGROUPS * Epilogue<C>::BYTES;
-  static constexpr int END = BARRIERS + 2 * C::STAGES * 8;
+  static constexpr int QUEUE = BARRIERS + 2 * C::STAGES * 8;
+  static constexpr int END = QUEUE + POSTS * (16 + 8);
 
   static_assert(C::WEIGHT_SLAB % (1024 * C::CLUSTER) == 0 && C::TOKEN_SLAB % 1024 == 0,
                 "swizzling");
+  static_assert(QUEUE % 16 == 0);
   static_assert(C::BLOCKS_PER_SM * (END + 1024) <= 228 * 1024, "an SM's shared memory");
 };
 

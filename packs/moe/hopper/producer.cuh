@@ -1,9 +1,9 @@
 // The warpgroup that fills the stages.
 #pragma once
 
-#include "gemm/schedule.cuh"
 #include "gemm/tokens.cuh"
 #include "hopper/fp8_scales.cuh"
+#include "hopper/queue.cuh"
 
 namespace hopper {
 
@@ -91,8 +91,8 @@ __device__ void produce(const CUtensorMap& weights, const void* tokens, const Pr
   const int thread = threadIdx.x % WARPGROUP;
   const bool last_warp = __shfl_sync(ALL_LANES, thread / 32, 0) == 3;
   with_scales<C, WARPGROUP>(problem, tensors, [&]<class Scales>() {
-    Schedule<C> schedule(problem, tensors.workspace);
-    for (Tile tile; schedule.next(tile);) {
+    Queue<C> queue(problem, tensors.workspace);
+    for (Tile tile; queue.next(tile, last_warp);) {
       const auto gather =
           gather_tokens<C, WARPGROUP>(tokens, problem, tensors.workspace, tile, thread);
       const Scales scales(problem, tensors, tile, thread);
@@ -110,10 +110,11 @@ __device__ void produce(const CUtensorMap& weights, const void* tokens, const Pr
 template <class C>
 __device__ void produce_scales(const Problem& problem, const Tensors& tensors, Ring<C> ring) {
   with_scales<C, 64>(problem, tensors, [&]<class Scales>() {
-    Schedule<C> schedule(problem, tensors.workspace);
-    for (Tile tile; schedule.next(tile);) {
+    Queue<C> queue(problem, tensors.workspace);
+    FinishedRows finished(problem, tensors.workspace, C::FP8_TOKENS);
+    for (Tile tile; queue.next(tile);) {
       const Scales scales(problem, tensors, tile, threadIdx.x % 64);
-      if (C::FP8_TOKENS) wait_for_previous_kernel();
+      finished.wait_for(tile);
       for (int step = 0; step < C::k_steps(problem); ++step, ring.advance()) {
         ring.wait_until_empty();
         scales.copy(ring, step);
@@ -131,9 +132,10 @@ __device__ void produce(const CUtensorMap& weights, const CUtensorMap& tokens,
   if (SCALE_THREADS<C> && warp > 1) return produce_scales(problem, tensors, ring);
   if (warp > 1) return;
   if (warp == 1) prefetch(tokens);
-  Schedule<C> schedule(problem, tensors.workspace);
-  for (Tile tile; schedule.next(tile);) {
-    if (warp == 1) wait_for_previous_kernel();
+  Queue<C> queue(problem, tensors.workspace);
+  FinishedRows finished(problem, tensors.workspace, warp == 1);
+  for (Tile tile; queue.next(tile, warp == 0);) {
+    finished.wait_for(tile);
     const int boxes = ceil_div(tile.rows, C::TOKEN_STEP);
     for (int step = 0; step < C::k_steps(problem); ++step, ring.advance()) {
       ring.wait_until_empty();

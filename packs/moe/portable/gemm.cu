@@ -1,13 +1,13 @@
 // The grouped GEMM for sm_80 and later, on cp.async and mma.sync. Each four warps stand in for a
-// warpgroup, so the schedule and the epilogue are the same as Hopper's.
+// warpgroup, so the table and the epilogue are the same as Hopper's.
 //
 // All warps both copy and multiply. The copies run STAGES - 1 steps ahead, and go straight on from
 // one tile to the next, so that memory stays busy during an epilogue.
 #include "formats/all.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/schedule.cuh"
 #include "portable/multiply.cuh"
 #include "portable/multiply_scaled.cuh"
+#include "portable/schedule.cuh"
 
 namespace portable {
 

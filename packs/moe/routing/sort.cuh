@@ -14,6 +14,10 @@ struct TileTable {
   int64_t offset;
   int tile_tokens;
   int capacity;
+
+  __device__ void write_end(void* workspace, unsigned entries) const {
+    at_offset<TableEnd>(workspace, offset)[capacity] = {entries};
+  }
 };
 
 // The int64_t members are byte offsets into the workspace. `top_k` counts shared experts too.
@@ -151,6 +155,7 @@ class Sorter {
     for (int i = tiles + thread; i < table.capacity; i += sort_.chunks * SORT_THREADS) {
       array<Band>(table.offset)[i] = {};
     }
+    if (thread == 0) table.write_end(workspace_, tiles);
   }
 
   // The warps take rows in turn, which is what makes the order the same on every run.

@@ -119,8 +119,15 @@ class Tabulator : InputConverter {
     });
     if (input_.hidden) return convert_real_rows();
     // GEMM1 takes one step from any row's scales to the next one's, which the given may not allow.
-    for_real_rows(groups_.scales, [&](Row at, int column) {
-      array<float>(groups_.copied_scales)[by_column(at, column)] = given_scale(at, column);
+    for_real_rows(ceil_div(groups_.scales, BATCH), [&](Row at, int batch) {
+      const auto column = [&](int b) { return min(batch * BATCH + b, groups_.scales - 1); };
+      float scales[BATCH];
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) scales[b] = given_scale(at, column(b));
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) {
+        array<float>(groups_.copied_scales)[by_column(at, column(b))] = scales[b];
+      }
     });
   }
 
@@ -138,6 +145,7 @@ class Tabulator : InputConverter {
     for (int tile = thread(); tile < table.capacity; tile += threads()) {
       array<Band>(table.offset)[tile] = layout_.band(tiles, table.tile_tokens, tile);
     }
+    if (thread() == 0) table.write_end(workspace_, layout_.total(tiles));
   }
 
   template <class Body> __device__ void for_real_rows(unsigned columns, Body body) const {
