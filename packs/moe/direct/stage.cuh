@@ -10,14 +10,15 @@ namespace direct {
 template <class C> class Stage {
   using T = typename C::T;
   using Format = typename C::Format;
-  static_assert(C::FP8_TOKENS == (Format::SCALING == Scaling::steps));
+  static constexpr bool FP8_WEIGHTS = Format::SCALING == Scaling::steps;
+  static_assert(FP8_WEIGHTS ? C::TILE_K == FP8_GROUP : !C::FP8_TOKENS);
 
   static constexpr int TOKEN_AT = Format::bytes(STRIP, C::TILE_K);
   static constexpr int ROW_SCALES_AT = TOKEN_AT + C::TILE_K * sizeof(T);
   static constexpr int SHIFTS_AT = ROW_SCALES_AT + C::ROW_SCALES * STRIP * 4;
 
  public:
-  static constexpr int BYTES = round_up(SHIFTS_AT + C::FP8_TOKENS * STRIP, ROW_BYTES);
+  static constexpr int BYTES = round_up(SHIFTS_AT + FP8_WEIGHTS * STRIP, ROW_BYTES);
 
   __device__ Stage(char* shared, const Problem& problem, const Tensors& tensors)
       : problem_(problem),
@@ -61,7 +62,11 @@ template <class C> class Stage {
 #pragma unroll
       for (int k = 0; k < 4; k += 2) {
         uint32_t b[4];
-        load_matrices(b, at(TOKEN_AT + slab * ROW_BYTES + k * 32 + lane_ / 8 * 16));
+        if constexpr (IN_RUNS<C>) {
+          read_words<4>(b, at(TOKEN_AT + slab * ROW_BYTES + lane_ % 4 * 32 + k * 8));
+        } else {
+          load_matrices(b, at(TOKEN_AT + slab * ROW_BYTES + k * 32 + lane_ / 8 * 16));
+        }
         mma<T, C::FP8_TOKENS>(sums[0], a[k], b[0], b[1]);
         mma<T, C::FP8_TOKENS>(sums[1], a[k + 1], b[2], b[3]);
       }
@@ -75,7 +80,7 @@ template <class C> class Stage {
   __device__ uint32_t at(int offset) const { return shared_address(shared_) + offset; }
 
   __device__ bool narrow_scales() const {
-    return C::FP8_TOKENS && !C::PLAIN_SCALES && problem_.weight_scales.type != FloatType::f32;
+    return FP8_WEIGHTS && !C::PLAIN_SCALES && problem_.weight_scales.type != FloatType::f32;
   }
 
   __device__ float2 row_scales() const {

@@ -27,6 +27,10 @@ enum class Scaling {
 // format then has an Fp8Slab<C>, and quantize_rows.cu makes its tokens.
 template <class C> constexpr bool W4A8 = C::FP8_TOKENS && C::Format::SCALING != Scaling::steps;
 
+// Whether `decode` gives a thread a run of a slab's K: the 16 from 16 (lane % 4), four for each MMA
+// step. A sum has no order, so the kernel need only read its tokens alike.
+template <class C> constexpr bool IN_RUNS = !C::FP8_TOKENS && C::Format::SCALING == Scaling::steps;
+
 struct FormatDefaults {
   static constexpr Scaling SCALING = Scaling::none;
   static constexpr float GAIN = 1;         // decoded weights are this many times too small

@@ -27,8 +27,14 @@ __device__ void add_scaled_slab(Accumulators<Share<C>>& acc, const Problem& prob
     if (j && 8 * j % C::TOKEN_STEP == 0 && 8 * j >= width) return;
     Fragment b[2];
     uint32_t of_token[2];
-    load_matrices(b[0], tokens + 8 * j * ROW_BYTES + swizzled(lane % 8, lane / 8));
-    load_matrices(b[1], tokens + 8 * j * ROW_BYTES + swizzled(lane % 8, lane / 8 + 4));
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if constexpr (IN_RUNS<C>) {
+        read_words<4>(b[h], tokens + 8 * j * ROW_BYTES + swizzled(lane / 4, lane % 4 * 2 + h));
+      } else {
+        load_matrices(b[h], tokens + 8 * j * ROW_BYTES + swizzled(lane % 8, lane / 8 + 4 * h));
+      }
+    }
     if constexpr (C::FP8_TOKENS) {
       read_words<2>(of_token, scale_at<C>(stage, column, C::WEIGHT_ROWS + 8 * j + lane % 4 * 2));
     }
