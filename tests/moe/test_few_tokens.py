@@ -17,12 +17,16 @@ TOP2 = Routing.renormalize(2)
 DIRECT = {"force": ("gemm1_dense_bf16_direct_sm90",)}
 
 
-def symbols(model, tokens, states=None, gpu="9.0", scheme=None, **options):
+def kernels(model, tokens, states=None, gpu="9.0", scheme=None, **options):
     shape = (model.local or model.experts, model.hidden, model.intermediate)
     experts = random_experts(*shape, device="meta", total_experts=model.experts, scheme=scheme)
     x, logits = inputs(tokens, experts)
     call = Call(states or x, experts, logits, Routing.renormalize(model.top_k), **options)
-    return [function_of(kernel.entry.symbol) for kernel in plan_for(call, Gpu(gpu)).kernels]
+    return plan_for(call, Gpu(gpu)).kernels
+
+
+def symbols(*arguments, **options):
+    return [function_of(kernel.entry.symbol) for kernel in kernels(*arguments, **options)]
 
 
 @pytest.mark.parametrize("name", ["qwen3-30b", "deepseek-v3", "granite", "olmoe", "qwen3-next"])
@@ -37,7 +41,29 @@ def test_one_token_goes_direct_and_sixteen_do_not(name, gpu):
 def test_other_cards_have_those_that_fit_their_shared_memory(scheme):
     cards, model = ("8.0", "8.6", "8.9", "12.0"), MODELS["qwen3-30b"]._replace(local=2)
     having = [gpu for gpu in cards if "gemv" in symbols(model, 1, gpu=gpu, scheme=scheme)]
-    assert having == ([] if scheme in ("fp8_block", "int8") else ["8.0"])
+    assert having == ([] if scheme == "int8" else list(cards))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "scheme", "kind"),
+    [
+        ("9.0", None, "dense_bf16"),
+        ("9.0", "fp8_block", "fp8_bf16"),
+        ("8.0", None, "dense_bf16"),
+        ("8.0", "fp8_block", "fp8_bf16_widening"),
+        ("8.9", "fp8_block", "fp8_bf16_small"),
+    ],
+)
+def test_a_card_takes_the_best_that_it_can_run(gpu, scheme, kind):
+    chosen = kernels(MODELS["qwen3-30b"]._replace(local=2), 1, gpu=gpu, scheme=scheme)
+    target = gpu.replace(".", "")
+    assert [kernel.name for kernel in chosen] == [f"gemm{n}_{kind}_direct_sm{target}" for n in "12"]
+
+
+def test_the_second_rounds_to_fp8_only_if_the_first_does():
+    force = ("gemm1_fp8_bf16_widening_direct_sm90",)
+    _, second = kernels(MODELS["qwen3-30b"]._replace(local=2), 1, scheme="fp8_block", force=force)
+    assert not second.attributes["fp8_tokens"]
 
 
 def test_tokens_that_share_large_experts_read_them_once():

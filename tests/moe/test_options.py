@@ -160,7 +160,7 @@ def chosen(model, tokens, gpu, **options):
 
 @pytest.mark.parametrize("gpu", ["8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0", "12.1"])
 def test_every_model_resolves_within_the_shared_memory(gpu):
-    families = {"9.0": ("hopper", "direct"), "8.0": ("portable", "direct")}.get(gpu, ("portable",))
+    families = ("hopper" if gpu == "9.0" else "portable", "direct")
     for model in MODELS.values():
         for tokens in (1, 8192):
             for kernel in chosen(model, tokens, gpu):

@@ -33,7 +33,10 @@ class Direct(Pipeline):
     @staticmethod
     def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
         side = request.gemm2 if first else request.gemm1
-        return {"converts_scales": True} if side.converts_scales else {}
+        scales = {"converts_scales": True} if side.converts_scales else {}
+        # As with sorted rows, a layer whose input stays in 16 bits rounds nothing to FP8.
+        unrounded = first and not first.attributes["fp8_tokens"]
+        return scales | ({"fp8_tokens": False} if unrounded else {})
 
     @staticmethod
     def estimate(

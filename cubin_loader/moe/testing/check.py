@@ -84,7 +84,8 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
     fused, fp8 = bool(attributes.get("fused_finalize")), bool(attributes.get("fp8_tokens"))
     family = attributes.get("family")
     # So that both GEMMs take FP8 activations or neither, and sum them alike.
-    if is_w4a8(attributes) or (attributes.get("weights") == "fp8" and family == "portable"):
+    fallback = family == "portable" or not fp8
+    if is_w4a8(attributes) or (attributes.get("weights") == "fp8" and fallback):
         force = [kernel.name.replace(kernel.op, op, 1) for op in ("gemm1", "gemm2")]
     # A last bit of GEMM1's largest result in a row would change the scale, and with it many codes.
     # So W4A8's GEMM1 is checked before a 16-bit GEMM2, and its GEMM2 after an exact activation.

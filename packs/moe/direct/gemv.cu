@@ -39,12 +39,20 @@ template <class C> struct Shared {
   int steps, outputs;
 };
 
-// Two blocks of one product on an SM would take twice as long as the rest. So the first asks for
-// over half of the SM, and the second then finds room for one block beside each.
-constexpr int OVER_HALF = 115 * 1024, BOTH = 226 * 1024;
+// Two blocks of one product on an SM would take twice as long as the rest. So each asks for over
+// half of the largest SM that its target runs on: Hopper's 228 KiB, or else 8.0's 164. Where the
+// products share an SM only the first does, and the second finds room for one block beside each.
+#if __CUDA_ARCH__ == 900
+constexpr int OVER_HALF = 115 * 1024;
+#else
+constexpr int OVER_HALF = 83 * 1024;
+#endif
+constexpr int BESIDE = 111 * 1024;  // what Hopper has left for the second
 
+template <class C> constexpr int LEAST_BYTES = C::GEMM1 || C::BLOCKS_PER_SM == 1 ? OVER_HALF : 0;
 template <class C>
-constexpr int SHARED_BYTES = C::GEMM1 && C::BLOCKS_PER_SM == 2 ? OVER_HALF : sizeof(Shared<C>);
+constexpr int SHARED_BYTES =
+    sizeof(Shared<C>) > LEAST_BYTES<C> ? sizeof(Shared<C>) : LEAST_BYTES<C>;
 
 // `find_slots(local)` is `choose_slots` or `load_slots`.
 template <class C, class FindSlots>
@@ -54,8 +62,7 @@ __device__ __forceinline__ void run(const void* weights, const void* tokens, con
   // The second product starts when a warp has this many steps left, so as not to hold up the first.
   constexpr int LEAD = C::BLOCKS_PER_SM == 2 ? 4 : INT32_MAX;
   static_assert(ROUND * STRIP <= C::WARPS * 32);
-  static_assert(C::BLOCKS_PER_SM == 2 ? sizeof(Shared<C>) <= BOTH - OVER_HALF
-                                      : sizeof(Shared<C>) >= OVER_HALF);
+  static_assert(C::BLOCKS_PER_SM == 1 || sizeof(Shared<C>) <= BESIDE);
   extern __shared__ __align__(128) char memory[];
   Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
