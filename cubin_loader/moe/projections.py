@@ -94,12 +94,6 @@ class Projection:
         apart = self.gated and self.rows["group"] == 8
         return math.gcd(FP8_GROUP, self.rows["half"]) if apart else FP8_GROUP >> self.gated
 
-    @property
-    def converts_scales(self) -> bool:
-        """Whether FP8's scales need more than copying, as problem.cuh decides it."""
-        factors = any(self.tensors.get(f"{name}s") is not None for name in FACTORS)
-        return self.format.fp8_tokens and (factors or self.scales.get("type") != "f32")
-
     def argument(self, attributes: Attributes) -> object:
         """A kernel's `weights`."""
         if attributes["family"] != "hopper":

@@ -17,7 +17,6 @@ from kernel_manifest import KernelEntry
 _REPEATS = 2  # tokens are taken to share an expert this much more often than even routing has it
 # Slots and strips mostly come in powers of two, which such a number of blocks shares evenly.
 _BLOCK_STEP = 8
-_CONVERTING = 1.02  # for kernels that can read any type of FP8 scales
 
 
 class Direct(Pipeline):
@@ -32,11 +31,9 @@ class Direct(Pipeline):
 
     @staticmethod
     def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
-        side = request.gemm2 if first else request.gemm1
-        scales = {"converts_scales": True} if side.converts_scales else {}
         # As with sorted rows, a layer whose input stays in 16 bits rounds nothing to FP8.
         unrounded = first and not first.attributes["fp8_tokens"]
-        return scales | ({"fp8_tokens": False} if unrounded else {})
+        return {"fp8_tokens": False} if unrounded else {}
 
     @staticmethod
     def estimate(
@@ -44,8 +41,7 @@ class Direct(Pipeline):
     ) -> Times:
         """It reads an expert once for each of its slots."""
         reads = load.experts + (load.slots - load.experts) * _REPEATS
-        rate = rates.direct * (_CONVERTING if attributes.get("converts_scales") else 1)
-        return reads * expert_bytes(side) / (rates.memory * sms) * rate
+        return reads * expert_bytes(side) / (rates.memory * sms) * rates.direct
 
     def numbers(self, tokens: int, workspace: Workspace) -> tuple[int, ...]:
         return tokens, *chunks_of(tokens)
@@ -74,9 +70,7 @@ class Direct(Pipeline):
         # The two tables of tiles, which have no other use here, have room for the most slots.
         slots = {"tokens": count, "local_experts": request.sizes.local, "chosen": workspace.table1}
         choosing = (given | NOTHING, choices | NOTHING, placing)
-        # Where the products share SMs, one that is left out would get two blocks of the second.
-        step = _BLOCK_STEP if self.gemm1.attributes["blocks_per_sm"] == 1 else 1
-        grid = request.sms - request.sms % step or request.sms
+        grid = request.sms - request.sms % _BLOCK_STEP or request.sms
         row_bytes = request.sizes.intermediate * request.sizes.dtype.itemsize
         for kernel, side, rows, stride, to, scales in (
             (self.gemm1, request.gemm1, OWN.x, request.source.row_bytes, SCRATCH, call.scale_input),

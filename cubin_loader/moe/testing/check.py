@@ -317,10 +317,8 @@ def _cases(kernel: KernelEntry) -> Iterator[Case]:
             case = case._replace(tokens=min(case.tokens, most), states=None)
         x = torch.empty(1, case.experts.sizes.hidden, dtype=case.experts.sizes.dtype, device="meta")
         call = Call(x, case.experts, None, case.routing)
-        sizes = (request := Request(call, Gpu("9.0"))).dimensions(case.tokens)
+        sizes = Request(call, Gpu("9.0")).dimensions(case.tokens)
         allowed = all(bounds.holds(sizes[name]) for name, bounds in kernel.requires.items())
-        if kernel.attributes.get("converts_scales") is False:
-            allowed = allowed and not request.side(kernel.op).converts_scales
         if allowed and (case.tokens > 1 or kernel.op != "scatter"):
             yield case
 

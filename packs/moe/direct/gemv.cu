@@ -12,18 +12,10 @@
 #include "formats/all.cuh"
 
 // The configuration. The warps take a block's steps in turn, and each has its own stages.
-//
-// FP8's rarer scales have kernels of their own. With a second copy of the code in one kernel, a
-// layer is a tenth slower even when that copy never runs.
-//
-// With PER_SM = 2, an SM holds a block of each product, which hides the second's start. That leaves
-// room for two stages. Prepared 4-bit weights gain by it, and weights in rows lose.
-template <class Product, int BLOCK_WARPS, int RING, int PER_SM, bool CONVERTS_SCALES>
-struct Direct : Product {
-  static constexpr int WARPS = BLOCK_WARPS, STAGES = RING, BLOCKS_PER_SM = PER_SM;
+template <class Product, int BLOCK_WARPS, int RING> struct Direct : Product {
+  static constexpr int WARPS = BLOCK_WARPS, STAGES = RING;
   static constexpr int WEIGHT_ROWS = STRIP;
   static constexpr bool ROW_SCALES = Product::Format::SCALING != Scaling::none;
-  static constexpr bool PLAIN_SCALES = !CONVERTS_SCALES;  // they are FP32, with no factors
   using StripCopier = typename Product::Format::template StripCopier<Direct>;
 };
 
@@ -40,29 +32,22 @@ template <class C> struct Shared {
 };
 
 // Two blocks of one product on an SM would take twice as long as the rest. So each asks for over
-// half of the largest SM that its target runs on: Hopper's 228 KiB, or else 8.0's 164. Where the
-// products share an SM only the first does, and the second finds room for one block beside each.
+// half of the largest SM that its target runs on: Hopper's 228 KiB, or else 8.0's 164.
 #if __CUDA_ARCH__ == 900
 constexpr int OVER_HALF = 115 * 1024;
 #else
 constexpr int OVER_HALF = 83 * 1024;
 #endif
-constexpr int BESIDE = 111 * 1024;  // what Hopper has left for the second
 
-template <class C> constexpr int LEAST_BYTES = C::GEMM1 || C::BLOCKS_PER_SM == 1 ? OVER_HALF : 0;
 template <class C>
-constexpr int SHARED_BYTES =
-    sizeof(Shared<C>) > LEAST_BYTES<C> ? sizeof(Shared<C>) : LEAST_BYTES<C>;
+constexpr int SHARED_BYTES = sizeof(Shared<C>) > OVER_HALF ? sizeof(Shared<C>) : OVER_HALF;
 
 // `find_slots(local)` is `choose_slots` or `load_slots`.
 template <class C, class FindSlots>
 __device__ __forceinline__ void run(const void* weights, const void* tokens, const Tensors& tensors,
                                     const Problem& problem, FindSlots find_slots) {
   constexpr int STAGES = C::STAGES;
-  // The second product starts when a warp has this many steps left, so as not to hold up the first.
-  constexpr int LEAD = C::BLOCKS_PER_SM == 2 ? 4 : INT32_MAX;
   static_assert(ROUND * STRIP <= C::WARPS * 32);
-  static_assert(C::BLOCKS_PER_SM == 1 || sizeof(Shared<C>) <= BESIDE);
   extern __shared__ __align__(128) char memory[];
   Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -92,7 +77,7 @@ __device__ __forceinline__ void run(const void* weights, const void* tokens, con
     __syncthreads();
   }
   const int steps = ceil_div(__shfl_sync(ALL_LANES, shared.steps, 0) - warp, C::WARPS);
-  if (C::GEMM1 && steps <= LEAD) let_next_kernel_start();
+  if (C::GEMM1) let_next_kernel_start();
   Places<C> places(problem, tensors, shared.local);
   if (steps) places.take(shared.first_steps[warp + lane % STAGES * C::WARPS]);
 
@@ -156,7 +141,6 @@ __device__ __forceinline__ void run(const void* weights, const void* tokens, con
         copy_token(next, ahead[STAGES - 1]);
       }
       commit_copies();
-      if (C::GEMM1 && C::BLOCKS_PER_SM == 2 && steps - index - 1 == LEAD) let_next_kernel_start();
     }
     __syncthreads();
     if (finishes) {
@@ -174,7 +158,7 @@ __device__ __forceinline__ void run(const void* weights, const void* tokens, con
 
 template <class C>
   requires(C::GEMM1)
-__global__ void __launch_bounds__(C::WARPS * 32, C::BLOCKS_PER_SM)
+__global__ void __launch_bounds__(C::WARPS * 32, 1)
     gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
          const __grid_constant__ Problem problem, const __grid_constant__ ChoiceTensors given,
          const __grid_constant__ Choices choices,
@@ -186,7 +170,7 @@ __global__ void __launch_bounds__(C::WARPS * 32, C::BLOCKS_PER_SM)
 
 template <class C>
   requires(!C::GEMM1)
-__global__ void __launch_bounds__(C::WARPS * 32, C::BLOCKS_PER_SM)
+__global__ void __launch_bounds__(C::WARPS * 32, 1)
     gemv(const void* weights, const void* tokens, const __grid_constant__ Tensors tensors,
          const __grid_constant__ Problem problem) {
   let_next_kernel_start();

@@ -52,7 +52,7 @@ template <class C> class Places {
             {outline.scales[0] + scales, outline.scales[1] + scales},
             outline.output + (C::GEMM1 ? 0 : slot.token),
             slot.weight};
-    if (C::ROW_SCALES && !C::PLAIN_SCALES && has_factors(tensors_)) {
+    if (C::ROW_SCALES && has_factors(tensors_)) {
       own_.weight *= factor_of(problem_, tensors_, slot.expert);
     }
     if (OWN_INPUT_SCALES) own_.input_scale = input_scale_of(problem_, tensors_, slot.expert);

@@ -22,7 +22,7 @@ template <class C> class Stage {
 
   __device__ Stage(char* shared, const Problem& problem, const Tensors& tensors)
       : problem_(problem),
-        scales_(C::PLAIN_SCALES ? tensors.weight_scales : or_one(tensors.weight_scales)),
+        scales_(or_one(tensors.weight_scales)),
         shared_(shared),
         lane_(threadIdx.x % 32) {}
 
@@ -80,7 +80,7 @@ template <class C> class Stage {
   __device__ uint32_t at(int offset) const { return shared_address(shared_) + offset; }
 
   __device__ bool narrow_scales() const {
-    return FP8_WEIGHTS && !C::PLAIN_SCALES && problem_.weight_scales.type != FloatType::f32;
+    return FP8_WEIGHTS && problem_.weight_scales.type != FloatType::f32;
   }
 
   __device__ float2 row_scales() const {
