@@ -7,6 +7,14 @@
 // A step has K values of BITS bits from each row. They lie in slabs, in which rows are this long.
 INDEX_MATH int pitch_of(int k, int bits) { return smaller(k * bits / 8, ROW_BYTES); }
 
+// Whether a copy has L2 fetch all of its 256 bytes, which are then there for the next step.
+template <bool AHEAD> struct L2Hint {
+  static constexpr char TEXT[] = "";
+};
+template <> struct L2Hint<true> {
+  static constexpr char TEXT[] = ".L2::256B";
+};
+
 // Neighbouring threads share a row. Rows that the tile lacks are left as they were: they can only
 // reach outputs that are never stored.
 template <int ROWS, int K, int BITS, int THREADS> class Gather {
@@ -26,6 +34,7 @@ template <int ROWS, int K, int BITS, int THREADS> class Gather {
   }
 
   // In memory, `gap` chunks lie between each 128 bytes of a row and the next.
+  template <bool AHEAD = false>
   __device__ void copy(uint32_t to, int k_step, int depth, unsigned gap = 0) const {
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
@@ -39,9 +48,9 @@ template <int ROWS, int K, int BITS, int THREADS> class Gather {
         asm volatile(
             "{ .reg .pred live; .reg .u64 from; setp.lt.s32 live, %4, %5;"
             "  mad.wide.u32 from, %2, 16, %1;"
-            "  @live cp.async.cg.shared.global [%0], [from], 16, %3; }"
+            "  @live cp.async.cg.shared.global%6 [%0], [from], 16, %3; }"
             ::"r"(to + place_ + offset), "l"(column), "r"(starts_[pass]), "r"(inside ? 16 : 0),
-            "r"(pass * PASS_ROWS), "r"(rows_left_)
+            "r"(pass * PASS_ROWS), "r"(rows_left_), "C"(L2Hint<AHEAD>::TEXT)
             : "memory");
       }
     }

@@ -88,7 +88,7 @@ template <class C> class Loader {
 
   // This ends the step.
   __device__ void copy_tokens(uint32_t stage) {
-    tokens_.copy(stage + C::STAGE_WEIGHTS, step_++, problem_.depth);
+    tokens_.template copy</*AHEAD=*/true>(stage + C::STAGE_WEIGHTS, step_++, problem_.depth);
     commit_copies();
   }
 

@@ -40,7 +40,8 @@ template <int BITS> struct Rows : FormatDefaults {
         : TileCopier(expert, problem, tile.channel_tile * C::WEIGHT_ROWS) {}
 
     __device__ void copy(uint32_t stage, int k_step) const {
-      rows_.copy(stage, k_step, problem_.depth, block_chunks(problem_) - ROW_BYTES / 16);
+      const unsigned gap = block_chunks(problem_) - ROW_BYTES / 16;
+      rows_.template copy</*AHEAD=*/true>(stage, k_step, problem_.depth, gap);
     }
 
    private:
