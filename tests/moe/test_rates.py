@@ -2,14 +2,17 @@
 
 import pytest
 import torch
+from support.layers import inputs
 
-from cubin_loader import Gpu, gpu_of, moe
+from cubin_loader import Gpu, gpu_of, moe, open_pack
 from cubin_loader.moe.call import Call
+from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.pipelines import rates
 from cubin_loader.moe.pipelines.rates import card_of, fits, rates_of
 from cubin_loader.moe.pipelines.request import Request
 from cubin_loader.moe.testing.samples import random_experts
+from cubin_loader.moe.testing.twins import rules_like
 
 
 def geforce(name="NVIDIA GeForce RTX 4090"):
@@ -64,3 +67,24 @@ def test_the_driver_bounds_a_gemms_grid(posing, portable_pack, monkeypatch):
         moe.fused_moe(x, x[:, :64], experts, moe.Routing.renormalize(top_k), pack=portable_pack)
         grids.append(posing.launches[-3].grid[0])
     assert grids[0] > grids[1] == 132
+
+
+@pytest.mark.parametrize(
+    ("like", "scheme", "shape", "tokens", "tiles"),
+    [
+        ("8.0", "fp8_block", (8, 4096, 14336, 8, 2), 128, ["128x48x128"] * 2),
+        ("8.9", "fp8_block", (8, 4096, 14336, 8, 2), 128, ["128x48x128"] * 2),
+        ("8.9", "int4", (32, 7168, 2048, 256, 8), 16, ["128x16x128"] * 2),
+        ("8.9", "int4", (32, 7168, 2048, 256, 8), 128, ["128x16x256", "128x16x128"]),
+    ],
+)
+def test_it_chooses_the_portable_tiles_that_were_fastest(
+    tmp_path, like, scheme, shape, tokens, tiles
+):
+    *sizes, total, top_k = shape
+    (rules := tmp_path / "rules.json").write_text(rules_like(moe_pack(None).manifest, like))
+    experts = random_experts(*sizes, device="meta", scheme=scheme, total_experts=total)
+    x, logits = inputs(tokens, experts)
+    pack = open_pack("moe", quirks=rules)
+    plan = plan_for(Call(x, experts, logits, moe.Routing.renormalize(top_k), pack=pack), Gpu("9.0"))
+    assert tiles[0] in plan.gemm1.name and tiles[1] in plan.gemm2.name

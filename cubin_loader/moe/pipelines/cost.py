@@ -30,6 +30,7 @@ RANGES = sorted(
 
 _DECODING_TO_FP8 = 0.2  # what it adds to the multiplying, against decoding to 16 bits
 _WIDEST_PART, _IN_TWO_PARTS = 128, 1.1  # W4A8 multiplies more tokens than that in two parts
+_TWO_STAGES = 1.1  # memory idles between the end of a step's copies and the start of the next's
 _SKEW = 0.15  # the spread of the experts' popularity
 _QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
 
@@ -109,6 +110,7 @@ def tiled(attributes: Attributes, side: Projection, load: Load, sms: int, rates:
     piece = attributes["tile_k"] * side.weight_bytes if side.in_pieces else math.inf
     moved = expert_bytes(side) * (1 + rates.short_rows / piece) + written
     memory = load.experts * moved / (rates.memory * sms)
+    memory *= _TWO_STAGES if attributes["stages"] == 2 else 1
     w4a8 = is_w4a8(attributes)
     narrow = attributes["gemm"] == 1 and block_rows >> side.gated < FP8_GROUP and not w4a8
     times: Times = (
