@@ -39,7 +39,7 @@ def test_one_token_goes_direct_and_sixteen_do_not(name, gpu):
 
 @pytest.mark.parametrize("scheme", [None, "nvfp4", "mxfp4", "int4", "int4_zp", "fp8_block", "int8"])
 def test_other_cards_have_those_that_fit_their_shared_memory(scheme):
-    cards, model = ("8.0", "8.6", "8.9", "12.0"), MODELS["qwen3-30b"]._replace(local=2)
+    cards, model = ("8.0", "8.6", "8.9", "10.0", "12.0"), MODELS["qwen3-30b"]._replace(local=2)
     having = [gpu for gpu in cards if "gemv" in symbols(model, 1, gpu=gpu, scheme=scheme)]
     assert having == ([] if scheme == "int8" else list(cards))
 
@@ -51,7 +51,7 @@ def test_other_cards_have_those_that_fit_their_shared_memory(scheme):
         ("9.0", "fp8_block", "fp8_bf16"),
         ("8.0", None, "dense_bf16"),
         ("8.0", "fp8_block", "fp8_bf16_widening"),
-        ("8.9", "fp8_block", "fp8_bf16_small"),
+        ("8.9", "fp8_block", "fp8_bf16"),
     ],
 )
 def test_a_card_takes_the_best_that_it_can_run(gpu, scheme, kind):

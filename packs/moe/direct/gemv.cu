@@ -32,8 +32,8 @@ template <class C> struct Shared {
 };
 
 // Two blocks of one product on an SM would take twice as long as the rest. So each asks for over
-// half of the largest SM that its target runs on: Hopper's 228 KiB, or else 8.0's 164.
-#if __CUDA_ARCH__ == 900
+// half of the largest SM that its target runs on: the 228 KiB of 9.0 and 10.x, or 8.0's 164.
+#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
 constexpr int OVER_HALF = 115 * 1024;
 #else
 constexpr int OVER_HALF = 83 * 1024;
