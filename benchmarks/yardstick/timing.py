@@ -1,5 +1,6 @@
 """Times CUDA graphs, and measures what the card can do."""
 
+import random
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -7,7 +8,7 @@ from contextlib import nullcontext
 import torch
 
 Calls = Sequence[Callable[[], object]]
-LEAST_TURNS = 4
+LEAST_TURNS = 9
 
 
 def captured(calls: Calls) -> torch.cuda.CUDAGraph:
@@ -35,14 +36,14 @@ def in_turns(
 ) -> list[float]:
     """The median microseconds of one call of each rival, from a graph that holds all its calls.
 
-    The card's clock swings under load. So they take short turns, forwards and then backwards, until
+    The card's clock swings under load. So they take short turns, in a new order each round, until
     they have had the budget on average. `names` mark the turns for a profiler.
     """
     graphs = [captured(calls) for calls in rivals]
     samples: list[list[float]] = [[] for _ in rivals]
-    there_and_back = [*range(len(rivals)), *reversed(range(len(rivals)))]
+    draw = random.Random(0)
     while len(samples[0]) < LEAST_TURNS or sum(map(sum, samples)) < budget_ms * len(rivals):
-        for i in there_and_back:
+        for i in draw.sample(range(len(rivals)), len(rivals)):
             with torch.cuda.nvtx.range(names[i]) if names else nullcontext():
                 samples[i].append(replay_ms(graphs[i]))
     return [1e3 * statistics.median(ms) / len(c) for ms, c in zip(samples, rivals, strict=True)]
