@@ -1,9 +1,13 @@
-"""Runs each MoE kernel that this GPU can load on small ragged cases, for compute-sanitizer."""
+"""Runs each MoE kernel that this GPU can load on small ragged cases, for compute-sanitizer.
+
+Given I and N, it runs every Nth kernel from the Ith.
+"""
 
 import os
 
 os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that each tensor has bounds of its own
 
+import sys
 from functools import cache
 
 import torch
@@ -18,7 +22,8 @@ OWN_CASES = ("logits", "quantize_rows", "adapt", "activate")  # no plain layer h
 made = cache(random_experts)
 pack, count = open_pack("moe", allow_quirks=["unordered-sum"]), 0
 entries = {entry.name: entry for entry in pack.manifest.kernels}
-for name in pack.preload():
+first, shares = map(int, sys.argv[1:] or (0, 1))
+for name in list(pack.preload())[first::shares]:
     entry = entries[name]
     count += 1
     if entry.op == "tabulate":
@@ -47,7 +52,8 @@ for name in pack.preload():
         experts = as_foreign(experts, 32) if weights.endswith("_rows") else transposed(experts)
     fused = bool(entry.attributes.get("fused_finalize"))
     options = {"pack": pack, "force": (name,), "fuse_finalize": fused}
-    for tokens in (17 if entry.op == "scatter" else 1, 10 if "slots" in entry.requires else 411):
+    fewest = entry.requires["tokens"].min if "tokens" in entry.requires else 1
+    for tokens in (17 if entry.op == "scatter" else fewest, 10 if "slots" in entry.requires else 411):
         x, logits = torch.randn(tokens, hidden).to("cuda", dtype), torch.randn(tokens, 5).cuda()
         routing = moe.Routing.renormalize(3)
         if extended:

@@ -1,8 +1,10 @@
 """Inputs that have broken other MoE kernels."""
 
+import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -169,6 +171,13 @@ def test_expanded_inputs_and_sliced_weights(pack):
 def test_memcheck_is_clean():
     script = Path(__file__).with_name("small_layers.py")
     command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", sys.executable, script]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert "ERROR SUMMARY: 0 errors" in result.stdout and "ran " in result.stdout
+    shares = min(12, os.cpu_count())
+
+    def run(first):
+        share = [*command, str(first), str(shares)]
+        return subprocess.run(share, capture_output=True, text=True, timeout=600)
+
+    with ThreadPoolExecutor(shares) as pool:
+        for result in pool.map(run, range(shares)):
+            assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+            assert "ERROR SUMMARY: 0 errors" in result.stdout and "ran " in result.stdout

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.layers import fields_of, inputs
 
-from cubin_loader import moe
+from cubin_loader import moe, open_pack
 from cubin_loader.moe.testing.dispatched import Dispatch
 from cubin_loader.moe.testing.samples import random_experts, random_states
 
@@ -39,7 +39,11 @@ def test_gemm2_waits_where_its_results_could_overwrite_what_gemm1_needs(posing):
     x = inputs(2048, plain)[0]
     no_gate = {"scheme": "fp8_block", "activation": moe.Activation.ungated("relu2")}
     for states, experts, options in (
-        (x, plain, {"fuse_finalize": True}),
+        (
+            x,
+            plain,
+            {"fuse_finalize": True, "pack": open_pack("moe", allow_quirks=["unordered-sum"])},
+        ),
         (random_states("fp8", 2048, 512, device="cpu"), plain, {}),
         (x, random_experts(4, 512, 256, device="cpu", **no_gate), {}),
     ):

@@ -71,9 +71,11 @@ class Planner:
         def time(entry: KernelEntry) -> float:
             return self._time(entry, index) if pipeline.admits(entry) else math.inf
 
+        # A forced kernel may have no plan for one token, and then the caller has chosen its family.
+        like_one = tokens > 1 and not any("tokens" in entry.requires for entry in chooser.forced)
         for op in GEMMS:
             more = pipeline.needs(self.request, pair[0] if pair else None)
-            if self.request.call.batch_invariant and tokens > 1:  # a family's tiles sum alike
+            if self.request.call.batch_invariant and like_one:  # a family's tiles sum alike
                 alone = getattr(self.plan(1, given), op).attributes
                 more |= {name: alone[name] for name in ("family", "fp8_tokens")}
             needs = self.request.needs(op) | pipeline.marks | more

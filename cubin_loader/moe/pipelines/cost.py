@@ -29,7 +29,7 @@ RANGES = sorted(
 )
 
 _DECODING_TO_FP8 = 0.2  # what it adds to the multiplying, against decoding to 16 bits
-_WIDEST_PART, _IN_TWO_PARTS = 128, 1.1  # W4A8 multiplies more tokens than that in two parts
+_QUANTIZING = 6000  # ns that the launch of `quantize_rows` adds
 _TWO_STAGES = 1.1  # memory idles between the end of a step's copies and the start of the next's
 _SKEW = 0.15  # the spread of the experts' popularity
 _QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
@@ -120,7 +120,7 @@ def tiled(attributes: Attributes, side: Projection, load: Load, sms: int, rates:
     )
     if w4a8:  # a kernel before it reads two bytes of each input, and writes one
         rows = numpy.array(RANGES) if attributes["gemm"] == 1 else load.slots
-        times += rows * side.depth * 3 / (rates.memory * sms) + rates.sort_and_combine
+        times += rows * side.depth * 3 / (rates.memory * sms) + _QUANTIZING
     return times
 
 
@@ -148,8 +148,7 @@ def _tile_time(
     )
     decoding = block_rows * side.decoding / decode_rate
     if is_w4a8(attributes):  # decoding takes turns with the scaling, and is not hidden
-        rate = rates.multiply_fp8 / (_IN_TWO_PARTS if block_tokens > _WIDEST_PART else 1)
-        multiplying = block_rows * tokens / rate + decoding * _DECODING_TO_FP8
+        multiplying = block_rows * tokens / rates.multiply_fp8 + decoding * _DECODING_TO_FP8
     storing = rates.tile + (block_rows >> side.gated) * tokens * 2 / rates.store
     stepping = rates.step * depth / attributes["tile_k"]
     working = depth * _join(rates, loaded / rates.l2, multiplying, decoding)

@@ -9,29 +9,30 @@
 
 namespace hopper {
 
-// The columns whose products fit in the registers that the sums leave.
-template <class C> constexpr int PART = round_up(C::TILE_N / ceil_div(C::TILE_N, 128), 16);
-
-// Adds a slab's products to the columns from FIRST to N. `decode(k)` fills a[k], and runs while the
-// wgmma before it does.
-template <class C, int N, int FIRST = 0, class Decode>
-__device__ void add_scaled(float (*sums)[4], float (*part)[4], const Fragment (&a)[4], uint64_t b,
-                           float2 of_rows, Decode decode) {
-  constexpr int WIDTH = round_up((N - FIRST) / ceil_div(N - FIRST, PART<C>), 16);
+// Adds a slab's products to the first N columns. Its second half is decoded beside the first's
+// wgmmas. `fetch()` runs beside the last, when the codes have no more use.
+template <int N, class Slab, class Fetch>
+__device__ void add_scaled(float (*sums)[4], float (*part)[4], const Slab& slab, uint64_t b,
+                           Fetch fetch) {
+  const float2 of_rows = slab.scales();
+  Fragment a[4];
 #pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    if (!FIRST) decode(k);
-    if (!k || !FIRST) wgmma_begin();
-    Wgmma<WIDTH>::run_fp8(part, a[k], b + FIRST * ROW_BYTES / 16 + k * 2, k);
+  for (int first = 0; first < 4; first += 2) {
+#pragma unroll
+    for (int k = first; k < first + 2; ++k) {
+      slab.decode(a[k], k);
+      asm volatile("" : "+r"(a[k][0]), "+r"(a[k][1]), "+r"(a[k][2]), "+r"(a[k][3]));
+    }
+    wgmma_begin();
+#pragma unroll
+    for (int k = first; k < first + 2; ++k) Wgmma<N>::run_fp8(part, a[k], b + k * 2, k);
   }
   wgmma_commit();
+  fetch();
   wgmma_wait<0>();
 #pragma unroll
-  for (int v = 0; v < WIDTH / 2; ++v) {
-    promote(sums[FIRST / 8 + v / 4][v % 4], part[v / 4][v % 4], v % 4 / 2 ? of_rows.y : of_rows.x);
-  }
-  if constexpr (FIRST + WIDTH < N) {
-    add_scaled<C, N, FIRST + WIDTH>(sums, part, a, b, of_rows, decode);
+  for (int v = 0; v < N / 2; ++v) {
+    promote(sums[v / 4][v % 4], part[v / 4][v % 4], v % 4 / 2 ? of_rows.y : of_rows.x);
   }
 }
 
@@ -42,23 +43,30 @@ __device__ void multiply_fp8_from_registers(Accumulators<C>& acc, Ring<C>& ring,
   using Slab = typename C::Format::template Fp8Slab<C>;
   const int k_steps = C::k_steps(problem);
   for_values<C, N>([&](int i, int j, int r) { acc[i][j][r] = 0; });
-  float part[PART<C> / 8][4] = {};  // left undefined, ptxas serializes some widths
-#pragma unroll 1
-  for (int step = 1;; ++step, ring.advance()) {
+  float part[C::TILE_N / 8][4] = {};  // left undefined, ptxas serializes some widths
+  const auto open_stage = [&] {
     ring.wait_until_full();
     if (C::GEMM1) fence_async_proxy();
+  };
+  open_stage();
+  Slab slab(ring.weights(), m / 64, 0);
+  int step = 0;
+#pragma unroll 1
+  do {
+    const Ring<C> spent = ring;
+    const bool more = ++step < k_steps;
 #pragma unroll
     for (int i = 0; i < C::M_BLOCKS; ++i) {
-      const Slab slab(ring.weights(), m / 64 + i, 0);
-      Fragment a[4];
-      add_scaled<C, N>(acc[i], part, a, operand_at(ring.tokens()), slab.scales(), [&](int k) {
-        slab.decode(a[k], k);
-        asm volatile("" : "+r"(a[k][0]), "+r"(a[k][1]), "+r"(a[k][2]), "+r"(a[k][3]));
+      add_scaled<N>(acc[i], part, slab, operand_at(spent.tokens()), [&] {
+        if (i == C::M_BLOCKS - 1) {
+          if (more) ring.advance();
+          open_stage();  // or the last one again, which costs less than a branch
+        }
+        slab = Slab(ring.weights(), m / 64 + (i + 1) % C::M_BLOCKS, 0);
       });
     }
-    if (step == k_steps) break;
-    ring.release();
-  }
+    if (more) spent.release();
+  } while (step < k_steps);
 #pragma unroll
   for (int j = 0; j < N / 8; ++j) {  // the last stage has the tokens' scales
     float of_token[2];
