@@ -53,7 +53,8 @@ for name in list(pack.preload())[first::shares]:
     fused = bool(entry.attributes.get("fused_finalize"))
     options = {"pack": pack, "force": (name,), "fuse_finalize": fused}
     fewest = entry.requires["tokens"].min if "tokens" in entry.requires else 1
-    for tokens in (17 if entry.op == "scatter" else fewest, 10 if "slots" in entry.requires else 411):
+    most = 10 if "slots" in entry.requires else 411
+    for tokens in (17 if entry.op == "scatter" else fewest, most):
         x, logits = torch.randn(tokens, hidden).to("cuda", dtype), torch.randn(tokens, 5).cuda()
         routing = moe.Routing.renormalize(3)
         if extended:
