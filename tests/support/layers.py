@@ -80,14 +80,18 @@ def function_of(symbol):
     )[0]
 
 
+def _members(field, data):
+    """A struct's fields, each with its bytes."""
+    return [(f, data[f.offset : f.offset + layout(f, "13.0").size]) for f in field.fields]
+
+
 def fields_of(launch):
     """A launch's arguments by name, as nested tables of unsigned numbers."""
     manifest = open_pack("moe").manifest
     kernel = next(entry for entry in manifest.kernels if entry.symbol == launch.symbol)
 
     def read(field, data):
-        ends = [(f, f.offset + layout(f, "13.0").size) for f in field.fields]
-        members = {f.name: read(f, data[f.offset : end]) for f, end in ends}
+        members = {f.name: read(f, part) for f, part in _members(field, data)}
         return members or int.from_bytes(data, "little")
 
     pairs = zip(manifest.signatures[kernel.signature], launch.arguments, strict=True)
@@ -102,8 +106,7 @@ def seen_by(driver, known):
 
     def read(field, data):
         if field.fields:
-            ends = [(f, f.offset + layout(f, "13.0").size) for f in field.fields]
-            return [read(f, data[f.offset : end]) for f, end in ends]
+            return [read(f, part) for f, part in _members(field, data)]
         number = int.from_bytes(data, "little")
         if field.type == "tensor_map":
             kind, address, *rest = driver.maps[number - 1]
