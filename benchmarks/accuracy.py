@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cubin_loader import moe
-from cubin_loader.moe.testing.check import row_error
+from cubin_loader.moe.testing.check import row_error, row_errors
 from cubin_loader.moe.testing.samples import random_experts
 
 TOKENS, EXPERTS, HIDDEN, TOP_K = 2500, 8, 2048, 2
@@ -36,9 +36,10 @@ def errors(options: dict[str, Any], device: str) -> Iterator[float]:
     experts = random_experts(EXPERTS, HIDDEN, device=device, **options)
     x = torch.randn(TOKENS, HIDDEN, device=device, dtype=torch.bfloat16)
     given = x, torch.randn(TOKENS, EXPERTS, device=device), experts, moe.Routing.renormalize(TOP_K)
-    out, plain = moe.fused_moe(*given, force=forced(experts)), moe.reference(*given)
-    yield float(((out - plain).norm(dim=1) / plain.norm(dim=1)).median())
-    yield row_error(out, plain)
+    out = moe.fused_moe(*given, force=forced(experts))
+    plain = row_errors(out, moe.reference(*given))
+    yield float(plain.median())
+    yield float(plain.max())
     if experts.fp8_activations or options.get("scheme", "").startswith("fp8"):
         rounding = partial(moe.reference, *given, fp8_activations=True)
         yield row_error(out, rounding())

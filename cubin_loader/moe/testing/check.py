@@ -52,10 +52,15 @@ class Case(NamedTuple):
     states: str | None = None  # the format of hidden states that are already quantized
 
 
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each row's relative error. A row that should be zero must be exactly zero."""
+    errors: Tensor = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return errors.nan_to_num(nan=torch.inf)
+
+
 def row_error(actual: Tensor, expected: Tensor) -> float:
-    """The worst row's relative error. A row that should be zero must be exactly zero."""
-    errors = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-    return float(errors.nan_to_num(nan=torch.inf).max()) if len(errors) else 0.0
+    """The worst row's relative error."""
+    return float(row_errors(actual, expected).max()) if len(actual) else 0.0
 
 
 def check(pack: Pack, kernel: KernelEntry) -> None:
