@@ -154,6 +154,12 @@ def test_a_variant_can_need_a_newer_toolkit(tmp_path):
         )
 
 
+def test_all_shared_parameters_that_no_kernel_has_are_named_at_once(tmp_path):
+    recipe = RECIPE + "\n[parameters]\nuot.align = 16\nout.align = 16\nni.const = true\n"
+    with pytest.raises(builder.BuildError, match="names uot, ni, which no kernel has"):
+        builder.build(write_pack(tmp_path / "pack", recipe), tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -202,8 +202,10 @@ def _manifest(
         setting = outcome.unit.setting
         kernels.append(products.entry(job, setting, product, names[key], outcome.inputs))
     known = {path for signature in stored.values() for path in signatures.paths(signature)}
-    for path in recipe.parameters.keys() - known:
-        raise BuildError(f"[parameters] names {path}, which no kernel has; correct it or drop it")
+    if unknown := [path for path in recipe.parameters if path not in known]:
+        raise BuildError(
+            f"[parameters] names {', '.join(unknown)}, which no kernel has; correct or drop each"
+        )
     draft = msgspec.structs.replace(
         header,
         signatures=stored,

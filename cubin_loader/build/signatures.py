@@ -39,7 +39,7 @@ def settle(variant: Variant, compiled: Signature | None, toolkit: str, warn: War
     if compiled is not None and variant.declared is not None:
         signature = _held_against(signature, compiled, toolkit, warn)
     known = list(paths(signature))
-    for path in variant.kernel.parameters.keys() - known:
+    for path in sorted(variant.kernel.parameters.keys() - known):
         parent = path.rpartition(".")[0]
         near = [p for p in known if p.rpartition(".")[0] == parent] or [p.name for p in signature]
         raise ValueError(f"`parameters` names {path}, and the kernel has only: {', '.join(near)}")

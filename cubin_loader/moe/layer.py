@@ -251,7 +251,7 @@ class Layer(nn.Module):
         ]
         try:
             given = {
-                name: state.fitted(name, own[name], wanted[name]) for name in wanted.keys() & own
+                name: state.fitted(name, own[name], wanted[name]) for name in wanted if name in own
             }
             if local_metadata.get("assign_to_params_buffers"):
                 self._adopt(*state.replaced(*self._records(), given))
