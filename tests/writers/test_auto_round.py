@@ -35,6 +35,7 @@ def quantizer(model, scheme, **options):
     words = Tokenizer(models.WordLevel({"a": 0}, "a"))
     text = {"dataset": list(torch.randint(8, (8, 1, 32))), "nsamples": 8, "seqlen": 32}
     options = {"iters": 0, "disable_opt_rtn": True, "enable_torch_compile": False} | options
+    options["amp"] = False  # or it casts the model to BF16, but only on a CPU that has that
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     return auto_round.AutoRound(
         model, tokenizer, scheme=scheme, device_map="cpu", **text, **options
