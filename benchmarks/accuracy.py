@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cubin_loader import moe
+from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.testing.check import row_error, row_errors
 from cubin_loader.moe.testing.samples import random_experts
 
@@ -40,7 +41,7 @@ def errors(options: dict[str, Any], device: str) -> Iterator[float]:
     plain = row_errors(out, moe.reference(*given))
     yield float(plain.median())
     yield float(plain.max())
-    if experts.fp8_activations or options.get("scheme", "").startswith("fp8"):
+    if experts.fp8_activations or takes_fp8(experts):
         rounding = partial(moe.reference, *given, fp8_activations=True)
         yield row_error(out, rounding())
         yield row_error(out, rounding(fp32_sums=True))
