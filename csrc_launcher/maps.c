@@ -39,6 +39,8 @@ static int read_mapped(Call *call, const Field *field, PyObject *source, Mapped 
               PyTuple_Size(shape) == PyTuple_Size(strides),
           "needs a View whose shape and strides are tuples of one length, at most 5");
   const double room = reach(tensor);
+  const long long offset = item_of(call, source, 4);
+  REQUIRE(offset >= 0, "needs a View of integers that are not negative");
   tensor->code = (uint8_t)item_of(call, element, 0), tensor->bits = (uint8_t)item_of(call, element, 1);
   tensor->lanes = 1, tensor->ndim = (int)PyTuple_Size(shape);
   tensor->shape = mapped->shape, tensor->strides = mapped->strides;
@@ -47,7 +49,9 @@ static int read_mapped(Call *call, const Field *field, PyObject *source, Mapped 
     mapped->strides[axis] = mapped->shape[axis] < 0 ? -1 : item_of(call, strides, axis);
     REQUIRE(mapped->strides[axis] >= 0, "needs a View of integers that are not negative");
   }
-  REQUIRE(reach(tensor) <= room, "has a View that reaches past its tensor's %lld bytes", (long long)room);
+  REQUIRE((double)offset + reach(tensor) <= room, "has a View that reaches past its tensor's %lld bytes",
+          (long long)room);
+  tensor->data = (char *)tensor->data + offset;
   return 0;
 }
 

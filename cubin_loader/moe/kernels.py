@@ -15,7 +15,7 @@ from kernel_manifest.selection import Explanation
 PACK = "moe-0.2.0"
 # The names and types in its kernels' signatures, as `fingerprint` gives them. The host leaves a
 # field that it does not name at zero, so it must not launch a kernel with one that it never saw.
-SIGNATURES = "ca07a43d24e4"
+SIGNATURES = "a8196e8f1c5d"
 # Earlier versions, with their manifests' hashes. Their kernels' names still hold.
 EARLIER = {"moe-0.1.0": "eab757cd7d10d45244436850a73ac0eb25626da0a1e38f04565ae0b9001bf2c2"}
 

@@ -55,7 +55,7 @@ def dispatched_experts(
 
     Masked `hidden_states` are [local experts, capacity, hidden]. Contiguous ones are
     [rows, hidden], and each expert starts at the first multiple of `alignment` after the one before
-    it. `counts` is int32 [local experts]. No row past a count is read, or written in the result.
+    it. `counts` is int32 [local experts]. Rows past a count have no effect, and none is written.
 
     E4M3 rows take a `scale` for each 128 channels: fp32, or E8M0 with four in an int32. `weights`,
     one fp32 for each row, multiply the results. `expected_rows` is a typical count, which chooses

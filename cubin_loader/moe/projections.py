@@ -37,6 +37,11 @@ def tile_sides(attributes: Attributes) -> tuple[int, int]:
     return (n, m) if attributes["transpose_mma_output"] else (m, n)
 
 
+def is_on_rows(attributes: Attributes) -> bool:
+    """`OnRows` in packs/moe/gemm/config.cuh"""
+    return bool(attributes.get("on_rows"))
+
+
 def is_w4a8(attributes: Attributes) -> bool:
     """Whether a GEMM multiplies packed weights by FP8 rows, which `quantize_rows` must make."""
     return bool(attributes.get("fp8_tokens") and attributes.get("packing"))

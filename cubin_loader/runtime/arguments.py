@@ -19,7 +19,7 @@ class Address(NamedTuple):
 
 
 class View(NamedTuple):
-    """For a `TensorMap`: a tensor's memory, from its start, as elements such as "bf16".
+    """For a `TensorMap`: a tensor's memory, from `offset` bytes in, as elements such as "bf16".
 
     Strides count elements. It is checked to lie within the tensor, and costs less than torch's.
     """
@@ -28,6 +28,7 @@ class View(NamedTuple):
     element: str
     shape: tuple[int | Input, ...]
     strides: tuple[int | Input, ...]
+    offset: int | Input = 0
 
 
 class TensorMap(NamedTuple):

@@ -28,6 +28,12 @@ void every_row_is_covered_once(int rows, int channel_tiles) {
       REQUIRE(work % 2 == 0 || partner == bool(before.readers & PARTNER));
       REQUIRE(work % 2 == 0 || !partner || t.channel_tile == before.channel_tile);
       REQUIRE(CLUSTER == 2 || !partner);
+      // Within a band, a cluster that shares no weights has the same rows twice: the last.
+      if (CLUSTER == 2 && work % 2 && !partner && work > band.first_tile * channel_tiles &&
+          ceil_div(band.rows, TOKENS) % 2) {
+        REQUIRE(t.first_row == before.first_row);
+        REQUIRE(t.first_row + t.rows == band.first_row + band.rows);
+      }
       REQUIRE((t.readers == 0) == (band.rows <= TOKENS));
       before = t;
       if (tile + 1 == ceil_div(rows, TOKENS) && turn + 1 == channel_tiles)

@@ -17,7 +17,7 @@ from cubin_loader.moe.projections import is_w4a8
 from cubin_loader.moe.testing.check import _dispatches, check, check_dispatch, scheme_for
 from cubin_loader.moe.testing.samples import as_foreign, random_experts, random_states, transposed
 
-OWN_CASES = ("logits", "quantize_rows", "adapt", "activate")  # no plain layer has them
+OWN_CASES = ("logits", "spread", "quantize_rows", "adapt", "activate")  # not in these layers
 
 made = cache(random_experts)
 pack, count = open_pack("moe", allow_quirks=["unordered-sum"]), 0

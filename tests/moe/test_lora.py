@@ -87,7 +87,7 @@ def test_the_largest_first_tiles_are_left_out(posing):
     moe.lora_experts(*batch, experts, lora, chosen)
     entries = {entry.symbol: entry for entry in open_pack("moe").manifest.kernels}
     usual, adapted = (e for each in posing.launches if (e := entries[each.symbol]).op == "gemm1")
-    assert Adapted.admits(adapted) and not Adapted.admits(usual)
+    assert Adapted.objection(None, usual) and not Adapted.objection(None, adapted)
     with pytest.raises(NoKernelError, match="too large for adapters"):
         moe.lora_experts(*batch, experts, lora, chosen, force=(usual.name,))
 
@@ -150,7 +150,7 @@ def test_every_first_gemm(scheme):
     lora = random_lora(experts, 3, RANKS)
     names = {first for first, _ in moe.tactics(experts, 600, 2)}
     for entry in open_pack("moe").manifest.kernels:
-        if entry.name in names and Adapted.admits(entry):
+        if entry.name in names and not Adapted.objection(None, entry):
             check_lora(experts, lora, 600, force=(entry.name,))
 
 

@@ -95,9 +95,9 @@ def test_tactics_are_those_that_can_be_forced(experts, portable_pack):
     fp8 = random_experts(8, 128, 64, device="cpu", scheme="fp8_block")
     listed = moe.tactics(fp8, 5, 2)
     # GEMM1 with FP8 tokens and with 16-bit ones, first on sorted rows and then direct.
-    assert len(listed) == 8 * 11 + 3 * 3 + 1 * 2 + 1 * 1
+    assert len(listed) == 9 * 11 + 3 * 3 + 1 * 2 + 1 * 1
     assert all(chosen(fp8, 5, force=t) == t for t in listed)
-    assert len(moe.tactics(experts, 5, 2, pack=portable_pack)) == 3 * 3
+    assert len(moe.tactics(experts, 5, 2, pack=portable_pack)) == 4 * 4
 
 
 @pytest.mark.recorded

@@ -275,7 +275,15 @@ class TestProbe:
         kernel, memory, out = probe.select("box"), torch.zeros(960).byte(), torch.zeros(32)
         kernel.launch(0, TensorMap(View(memory, "f32", (10, 20), (24, 1)), (4, 8)), 0, out, grid=1)
         assert driver.maps[-1] == (7, memory.data_ptr(), [20, 10], [96], [8, 4], 0)
+        kernel.launch(
+            0, TensorMap(View(memory, "f32", (10, 20), (24, 1), 16), (4, 8)), 0, out, grid=1
+        )
+        assert driver.maps[-1][1] == memory.data_ptr() + 16
         for view, words in [
+            (View(memory, "f32", (10, 20), (24, 1), 32), "past its tensor's 960 bytes"),
+            (View(memory, "f32", (10, 20), (24, 1), 8), "multiple of 16 bytes"),
+            (View(memory, "f32", (10, 20), (24, 1), -16), "not negative"),
+            (View(memory, "f32", (10, 20), (24, 1), 0.5), "integers"),
             (View(memory, "f32", (11, 20), (24, 1)), "past its tensor's 960 bytes"),
             (View(memory, "f32", (10, 20), (-24, 1)), "not negative"),
             (View(memory, "float", (10, 20), (24, 1)), "not a type"),

@@ -76,7 +76,8 @@ def inputs(tokens, experts, dtype=None):
 def function_of(symbol):
     """A kernel's C++ name, without its namespace and its template's arguments."""
     return re.search(
-        "route|assign|scatter|tabulate|quantize_rows|adapt|activate|combine|gemm|gemv", symbol
+        "route|assign|scatter|spread|tabulate|quantize_rows|adapt|activate|combine|gemm|gemv",
+        symbol,
     )[0]
 
 

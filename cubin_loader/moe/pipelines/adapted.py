@@ -4,12 +4,12 @@ import math
 from itertools import islice
 from typing import Any, NamedTuple
 
-from cubin_loader import Input, Kernel, NoKernelError
+from cubin_loader import Input, Kernel
 from cubin_loader.moe.arguments import ceil_div
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines.grouped import Grouped, Numbers
-from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH
+from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace
 from kernel_manifest import KernelEntry
 
@@ -49,10 +49,11 @@ class Adapted(Grouped):
     own_numbers = Grouped.own_numbers + len(_Shares._fields + Given._fields) + 3 * FACTOR_INPUTS
 
     @staticmethod
-    def admits(entry: KernelEntry) -> bool:
+    def objection(request: Request, entry: KernelEntry) -> str:
         """`SPLITS` in packs/moe/gemm/epilogue.cuh"""
         a: Any = entry.attributes
-        return entry.op != "gemm1" or bool(a["tile_m"] * a["tile_n"] < a["warpgroups"] * _MOST_SUMS)
+        large = entry.op == "gemm1" and a["tile_m"] * a["tile_n"] >= a["warpgroups"] * _MOST_SUMS
+        return "is too large for adapters; use a smaller tile" if large else ""
 
     def inputs(self, tokens: int, workspace: Workspace, given: Given) -> tuple[Any, ...]:
         """All that lies between a call's tensors and the factors."""
@@ -71,8 +72,6 @@ class Adapted(Grouped):
     def launches(
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
     ) -> list[list[Any]]:
-        if not self.admits(self.gemm1.entry):
-            raise NoKernelError(f"{self.gemm1.name} is too large for adapters; use a smaller tile")
         request, rest = self.request, iter(numbers)
         n = Numbers._make(islice(rest, len(Numbers._fields)))
         shares = _Shares._make(islice(rest, len(_Shares._fields)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from cubin_loader import BoundSequence, Input, Kernel
+from cubin_loader import BoundSequence, Input, Kernel, NoKernelError
 from cubin_loader.moe.arguments import TYPE_NAMES
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines.cost import Load, Times
@@ -30,9 +30,9 @@ class Pipeline:
         return True
 
     @staticmethod
-    def admits(entry: KernelEntry) -> bool:
-        """Whether it can use this GEMM, of those that have the attributes that it needs."""
-        return True
+    def objection(request: Request, entry: KernelEntry) -> str:
+        """Why it cannot use a GEMM that has the attributes that it needs, if it cannot."""
+        return ""
 
     @staticmethod
     def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
@@ -59,6 +59,9 @@ class Pipeline:
         self, request: Request, chooser: Chooser, pair: Sequence[Kernel], tokens: int
     ) -> None:
         self.request, self.gemm1, self.gemm2 = request, *pair
+        for kernel in pair:
+            if reason := self.objection(request, kernel.entry):
+                raise NoKernelError(f"{kernel.name} {reason}")
         count = len(Workspace._fields)
         end = request.first_number + count + self.own_numbers
         inputs = [Input(position) for position in range(request.first_number, end)]

@@ -44,7 +44,7 @@ class Planner:
         choices = saved.choices_of(pack, request.gpu)
         self._saved = choices.get(saved.layer_key(request)) if tuned else {}
         self._loads = cost.likely_loads(request.share, request.sizes.local, request.gemm1)
-        self._times: dict[str, list[float]] = {}  # by kernel, and then by range
+        self._times: dict[object, list[float]] = {}
         self._choosers: dict[object, Chooser] = {}  # by the bounds that hold
         self._by_range: dict[object, Pipeline] = {}
         self._by_kernels: dict[object, Pipeline] = {}
@@ -69,7 +69,8 @@ class Planner:
         pipeline, pair = given or self._pipeline(chooser, index, preferred), list[KernelEntry]()
 
         def time(entry: KernelEntry) -> float:
-            return self._time(entry, index) if pipeline.admits(entry) else math.inf
+            unfit = pipeline.objection(self.request, entry)
+            return math.inf if unfit else self._times_of(pipeline, entry)[index]
 
         # A forced kernel may have no plan for one token, and then the caller has chosen its family.
         like_one = tokens > 1 and not any("tokens" in entry.requires for entry in chooser.forced)
@@ -105,22 +106,25 @@ class Planner:
 
         def time(pipeline: type[Pipeline]) -> float:
             least = (
-                min(self._time(e, index) for e in entries if e.priority == entries[0].priority)
-                for entries in able[pipeline]
+                min(
+                    self._times_of(pipeline, e)[index] for e in fit if e.priority == fit[0].priority
+                )
+                for fit in able[pipeline]
             )
             return pipeline.overhead(rates) + sum(least)
 
         return min(able, key=time, default=PIPELINES[0])
 
-    def _time(self, entry: KernelEntry, index: int) -> float:
-        if entry.name not in self._times:
+    def _times_of(self, pipeline: type[Pipeline], entry: KernelEntry) -> list[float]:
+        """One for each range."""
+        if (key := (pipeline, entry.name)) not in self._times:
             request = self.request
             attributes, side = request.attributes_here(entry), request.side(entry.op)
             rates = rates_of(attributes["family"], request.card)
-            estimate = partial(pipeline_of(entry).estimate, attributes, side)
+            estimate = partial(pipeline.estimate, attributes, side)
             times = [odds * estimate(load, request.sms, rates) for odds, load in self._loads]
-            self._times[entry.name] = numpy.sum(times, 0).tolist()
-        return self._times[entry.name][index]
+            self._times[key] = numpy.sum(times, 0).tolist()
+        return self._times[key]
 
     def turning_points(self, most: int) -> Iterator[int]:
         """Counts up to `most` that between them have every plan that any of those counts has."""

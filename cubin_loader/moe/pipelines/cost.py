@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cubin_loader.moe.arguments import MAX_SLOTS
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.pipelines.rates import Rates
-from cubin_loader.moe.projections import Attributes, Projection, is_w4a8, tile_sides
+from cubin_loader.moe.projections import Attributes, Projection, is_on_rows, is_w4a8, tile_sides
 
 Times = NDArray[numpy.float64]  # in nanoseconds, one for each range
 
@@ -29,8 +29,12 @@ RANGES = sorted(
 )
 
 _DECODING_TO_FP8 = 0.2  # what it adds to the multiplying, against decoding to 16 bits
+_ON_ROWS = 0.9  # of the time to multiply, with no gathering beside it
+_SPREADING = 3000  # ns that the launch of `spread` adds
 _QUANTIZING = 6000  # ns that the launch of `quantize_rows` adds
-_TWO_STAGES = 1.1  # memory idles between the end of a step's copies and the start of the next's
+# With two stages, memory idles between one step's copies and the next's. It is by a weight's bytes.
+_TWO_STAGES = {1: 1.1, 2: 1.5}
+_FP8_SUM = 0.12  # ns for each sum that a tile has room for: Hopper's last epilogue overlaps nothing
 _SKEW = 0.15  # the spread of the experts' popularity
 _QUANTILES = numpy.array([[NormalDist().inv_cdf((i + 0.5) / 8)] for i in range(8)])
 
@@ -110,7 +114,7 @@ def tiled(attributes: Attributes, side: Projection, load: Load, sms: int, rates:
     piece = attributes["tile_k"] * side.weight_bytes if side.in_pieces else math.inf
     moved = expert_bytes(side) * (1 + rates.short_rows / piece) + written
     memory = load.experts * moved / (rates.memory * sms)
-    memory *= _TWO_STAGES if attributes["stages"] == 2 else 1
+    memory *= _TWO_STAGES[math.ceil(side.weight_bytes)] if attributes["stages"] == 2 else 1
     w4a8 = is_w4a8(attributes)
     narrow = attributes["gemm"] == 1 and block_rows >> side.gated < FP8_GROUP and not w4a8
     times: Times = (
@@ -121,6 +125,17 @@ def tiled(attributes: Attributes, side: Projection, load: Load, sms: int, rates:
     if w4a8:  # a kernel before it reads two bytes of each input, and writes one
         rows = numpy.array(RANGES) if attributes["gemm"] == 1 else load.slots
         times += rows * side.depth * 3 / (rates.memory * sms) + _QUANTIZING
+    elif attributes["fp8_tokens"] and attributes["family"] == "hopper":
+        times += block_tokens * block_rows * _FP8_SUM
+    return times
+
+
+def routed(attributes: Attributes, side: Projection, load: Load, sms: int, rates: Rates) -> Times:
+    """The same, for tokens that do not lie in the order of their rows."""
+    times = tiled(attributes, side, load, sms, rates)
+    if is_on_rows(attributes):  # each is written once for each slot, and not just once
+        copies = numpy.maximum(load.slots - RANGES, 0)
+        times += copies * side.depth / (rates.memory * sms) + _SPREADING
     return times
 
 
@@ -143,6 +158,7 @@ def _tile_time(
     loaded = block_rows * own * side.weight_bytes + rows / count * (1 if fp8 else 2)
     fp8_rate = rates.multiply_fp8_transposed if transposed else rates.multiply_fp8
     multiplying = block_rows * tokens / (fp8_rate if fp8 else rates.multiply)
+    multiplying *= _ON_ROWS if is_on_rows(attributes) else 1
     decode_rate = numpy.minimum(
         attributes["warpgroups"] * sharing * rates.decode, rates.decode_most
     )

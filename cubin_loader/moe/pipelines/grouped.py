@@ -12,7 +12,7 @@ from cubin_loader.moe.pipelines.base import Pipeline
 from cubin_loader.moe.pipelines.rates import Rates
 from cubin_loader.moe.pipelines.request import OUT, OWN, SCRATCH, Request
 from cubin_loader.moe.pipelines.workspace import Workspace, table_capacity
-from cubin_loader.moe.projections import SWIZZLE, is_w4a8, tile_sides
+from cubin_loader.moe.projections import SWIZZLE, is_on_rows, is_w4a8, tile_sides
 from cubin_loader.moe.routing.launch import SORT_WARPS, chunks_of
 from kernel_manifest import KernelEntry
 
@@ -50,12 +50,19 @@ class _Tiles(NamedTuple):
 class Grouped(Pipeline):
     marks: ClassVar = {"sorted": True}
     own_numbers = len(Numbers._fields)
-    tokens_have_gaps: ClassVar[bool] = False  # and only GEMM1's table says where they lie
-    estimate = staticmethod(cost.tiled)
+    arrives_sorted: ClassVar[bool] = False  # with gaps, which only GEMM1's table knows of
+    estimate = staticmethod(cost.routed)
 
     @staticmethod
     def overhead(rates: Rates) -> float:
         return rates.sort_and_combine
+
+    @staticmethod
+    def objection(request: Request, entry: KernelEntry) -> str:
+        """Results that are quantized later would lie where the tokens' copies do."""
+        if is_on_rows(entry.attributes) and not request.gemm1.gated:
+            return "takes only gated experts, unless their rows are dispatched; force another"
+        return ""
 
     @staticmethod
     def needs(request: Request, first: KernelEntry | None) -> dict[str, Any]:
@@ -92,8 +99,10 @@ class Grouped(Pipeline):
         """Their results must overwrite nothing that GEMM1 needs, which the caller's `out` might."""
         if self._fills_rows or not self._combined:
             return 0
-        before = (workspace.fp8_tokens - workspace.expert_rows) // (2 * self.request.sizes.hidden)
-        return int(before if self._converts else workspace.rows)
+        if not (self._spreads or self._converts):
+            return int(workspace.rows)
+        tokens = workspace.spread_scales if self._spreads else workspace.fp8_tokens
+        return int(tokens - workspace.expert_rows) // (2 * self.request.sizes.hidden)
 
     def launches(
         self, chooser: Chooser, workspace: Workspace, numbers: list[Input], tokens: int
@@ -105,6 +114,10 @@ class Grouped(Pipeline):
         if self.regime(tokens):
             scatter = chooser.kernel(chooser.choose("scatter"))
             steps.append(self.bind(scatter, SCRATCH, sort, grid=n.chunks))
+        if self._spreads:
+            spread = chooser.kernel(chooser.choose("spread"))
+            given = self._input(target, workspace.spread_tokens, workspace.spread_scales, {...: 0})
+            steps.append(self.bind(spread, SCRATCH, sort, workspace.rows, *given, grid=n.tokens))
         steps += self._first_half(chooser, workspace, n, target)
         second = self._second_gemm(workspace, n)
         if call.fuse_finalize:  # the zeros come only now, since the output may be the hidden states
@@ -139,7 +152,8 @@ class Grouped(Pipeline):
             "gemm2": (workspace.table2, self._tiles[1].tokens, n.capacity2),
         }
         target = "fp8" if _reads_groups(self.gemm1) else request.dtype
-        self._converts = request.source.encoding != target
+        self._spreads = is_on_rows(self.gemm1.attributes) and not self.arrives_sorted
+        self._converts = request.source.encoding != target and not self._spreads
         self._combined = request.call.finalize and not request.call.fuse_finalize
         self._fills_rows = counted or (self._converts and target != "fp8")  # `expert_rows`
         self._first_channels, self._most_combiners = _channels_of(first), 0
@@ -155,10 +169,15 @@ class Grouped(Pipeline):
 
     def _conversion(self, workspace: Workspace, n: Numbers, target: str) -> Sequence[object]:
         """What the first kernel's spare blocks do: packs/moe/routing/input.cuh."""
-        source, static = self.request.source, self.request.gemm1.input_scale
         fields: dict[Any, object] = {"counters": workspace.counters, "counter_count": n.counters}
         if not self._converts:
             return {...: 0}, fields | {...: 0}
+        return self._input(target, _converted(workspace, target), workspace.token_scales, fields)
+
+    def _input(
+        self, target: str, converted: Input, scales: Input, fields: dict[Any, object]
+    ) -> Sequence[object]:
+        source, static = self.request.source, self.request.gemm1.input_scale
         return (OWN.x, OWN.x_scale, OWN.x_global_scale, static), fields | {
             "source": source.encoding,
             "target": target,
@@ -167,8 +186,8 @@ class Grouped(Pipeline):
             "row_bytes": source.row_bytes,
             "scale_row_stride": source.scale_strides[0],
             "scale_column_stride": source.scale_strides[1],
-            "converted": _converted(workspace, target),
-            "converted_scales": workspace.token_scales,
+            "converted": converted,
+            "converted_scales": scales,
             "input_scale_type": "f32" if static is None else TYPE_NAMES[static.dtype],
         }
 
@@ -198,12 +217,16 @@ class Grouped(Pipeline):
                 "token_offset": _converted(workspace, target),
                 "token_scales": (workspace.token_scales, ceil_div(hidden, FP8_GROUP), 1),
             }
+        if self._spreads:
+            tokens = scales = SCRATCH
+            problem |= {"token_stride": hidden, "token_offset": workspace.spread_tokens}
+            problem["token_scales"] = (workspace.spread_scales, 1, workspace.rows)
         before, after = [], []
         if is_w4a8(self.gemm1.attributes):
             given = (problem.get("token_offset", 0), problem["token_stride"])
             made = (workspace.expert_rows, workspace.token_scales)
             table = (n.capacity1, self._tiles[0].tokens, workspace.table1)
-            which = table if self.tokens_have_gaps else (n.tokens, 0, 0)
+            which = table if self.arrives_sorted else (n.tokens, 0, 0)
             before = [self._quantize(chooser, tokens, (hidden, given, made, which))]
             tokens = scales = SCRATCH
             problem |= {"token_offset": made[0], "token_stride": 2 * hidden}
@@ -216,7 +239,10 @@ class Grouped(Pipeline):
             in_place = (width, (0, 2 * width), (0, workspace.row_scales), table)
             after = [self._quantize(chooser, SCRATCH, in_place)]
         tensors = {"out": SCRATCH, "token_scales": scales}
-        gemm = self.multiply(self.gemm1, tokens, tensors, problem, request.gemm2, n.grid1)
+        rows: object = tokens
+        if is_on_rows(self.gemm1.attributes):
+            rows = self._by_tma(self.gemm1, tokens, workspace, problem)
+        gemm = self.multiply(self.gemm1, rows, tensors, problem, request.gemm2, n.grid1)
         return [*before, gemm, *after]
 
     def _quantize(self, chooser: Chooser, rows: object, quantizing: tuple[object, ...]) -> Any:
@@ -227,17 +253,12 @@ class Grouped(Pipeline):
 
     def _second_gemm(self, workspace: Workspace, n: Numbers) -> Any:
         request, call, attributes = self.request, self.request.call, self.gemm2.attributes
-        width, (element, size) = (
-            request.gemm2.depth,
-            ("u8", 1) if attributes["fp8_tokens"] else (request.dtype, 2),
-        )
-        stride = width * (1 if self._fp8_rows else 2)
         # An FP16 row could overflow before the combine weighs it, so GEMM2 applies part of that.
         weighs = call.fuse_finalize or (call.finalize and request.dtype == "f16")
         problem = _sorted_rows(workspace, workspace.table2, n.capacity2) | {
             "scale_rows": bool(weighs and not call.scale_input),
             "stream_weights": n.stays_in_l2,  # or else it slows GEMM2's writes
-            "token_stride": stride,
+            "token_stride": request.gemm2.depth * (1 if self._fp8_rows else 2),
             "token_scales": (workspace.row_scales, 1, workspace.rows),
             "out_offset": workspace.expert_rows if self._combined else 0,
         }
@@ -246,11 +267,18 @@ class Grouped(Pipeline):
             problem["overlap"] = (n.free_rows, n.capacity1, workspace.table1)
         tokens: object = SCRATCH
         if attributes["family"] == "hopper":
-            rows = View(SCRATCH, element, (workspace.rows, width), (stride // size, 1))
-            tokens = TensorMap(rows, (attributes["token_step"], SWIZZLE // size), SWIZZLE)
+            tokens = self._by_tma(self.gemm2, SCRATCH, workspace, problem)
         tensors: dict[str, object] = {"out": SCRATCH if self._combined else OUT}
         tensors["token_scales"] = SCRATCH
         return self.multiply(self.gemm2, tokens, tensors, problem, None, n.grid2)
+
+    def _by_tma(self, gemm: Kernel, tokens: Input, workspace: Workspace, problem: Any) -> TensorMap:
+        """A token for each row, where `problem` has them."""
+        element, size = ("u8", 1) if gemm.attributes["fp8_tokens"] else (self.request.dtype, 2)
+        shape = (workspace.rows, self.request.side(gemm.entry.op).depth)
+        strides = (problem["token_stride"] // size, 1)
+        rows = View(tokens, element, shape, strides, problem.get("token_offset", 0))
+        return TensorMap(rows, (gemm.attributes["token_step"], SWIZZLE // size), SWIZZLE)
 
 
 def _quantizes_at_once(gemm1: Kernel, gated: bool) -> bool:

@@ -36,6 +36,8 @@ class Workspace(NamedTuple):
     counters: Any
     size: Any
     fp8_tokens: Any  # the quantized hidden states, at the end of `expert_rows`
+    spread_scales: Any  # in their place, a copy for each row: the scales, and then the codes
+    spread_tokens: Any
     rows: Any  # how many there is room for
 
     @classmethod
@@ -46,10 +48,11 @@ class Workspace(NamedTuple):
         if merging and top_k + shared > local:
             rows = max(tokens * local, min(slots, UNSORTED_SLOTS))
         table = (table_capacity(rows, local, _SMALLEST_TILE) + 1) * _TABLE_ENTRY  # and its end
-        converted = ceil_div(tokens * hidden, _ALIGNMENT) * _ALIGNMENT
+        converted, codes = _aligned(tokens * hidden), _aligned(rows * hidden)
+        spread = codes + _aligned(rows * ceil_div(hidden, FP8_GROUP) * 4)
         lengths = (
             rows * intermediate * 2,
-            max(rows * hidden * 2, fp8 * (converted + rows * intermediate * 2)),
+            max(rows * hidden * 2, fp8 * (converted + rows * intermediate * 2), fp8 * spread),
             *(slots * 4, slots * 4, rows * 4, rows * 4),
             min(ceil_div(tokens, SORT_WARPS), MAX_CHUNKS) * local * 4,
             table,
@@ -57,8 +60,13 @@ class Workspace(NamedTuple):
             fp8 * tokens * ceil_div(hidden, FP8_GROUP) * 4,
             *[fp8 * rows * ceil_div(intermediate, FP8_GROUP) * 4] * 2,
         )
-        offsets = list(accumulate([length + -length % _ALIGNMENT for length in lengths]))
-        return cls._make([*offsets, offsets[1] - converted, rows])
+        offsets = list(accumulate(map(_aligned, lengths)))
+        end = offsets[1]
+        return cls._make([*offsets, end - converted, end - spread, end - codes, rows])
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def lora_bytes(rows: int, sizes: Sizes) -> tuple[int, int]:

@@ -3,24 +3,26 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cubin_loader import Gpu, Pack
+from cubin_loader import Gpu, Pack, gpu_of
 from cubin_loader.moe.activation import Activation
 from cubin_loader.moe.arguments import TYPE_NAMES, ceil_div
 from cubin_loader.moe.call import Call
 from cubin_loader.moe.execution import takes_fp8
 from cubin_loader.moe.experts import Experts
-from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_rows
+from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups, quantize_rows
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.formats.table import FORMATS
 from cubin_loader.moe.functions import fused_experts, fused_moe, router_logits, workspace_bytes
 from cubin_loader.moe.lora import Lora, lora_experts
+from cubin_loader.moe.pipelines.grouped import Grouped
 from cubin_loader.moe.pipelines.request import Request
-from cubin_loader.moe.projections import is_w4a8
+from cubin_loader.moe.projections import is_on_rows, is_w4a8
 from cubin_loader.moe.routing.rule import Routing
 from cubin_loader.moe.testing.dispatched import Dispatch, Encoding
 from cubin_loader.moe.testing.merged import random_lora, reference_lora
@@ -75,6 +77,9 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
         for experts, given in _dispatches():
             check_dispatch(experts, given, pack=pack, force=(kernel.name,))
         return
+    if kernel.op == "spread":
+        _check_spread(pack, kernel)
+        return
     if kernel.op == "quantize_rows":
         _check_quantized_rows(pack, kernel)
         return
@@ -86,6 +91,8 @@ def check(pack: Pack, kernel: KernelEntry) -> None:
         counts = (3, 5) if is_direct(kernel) else (3, 16, 2500)
         check_placement(kernel.op, counts, pack=pack, force=(kernel.name,))
     attributes, force = kernel.attributes, [kernel.name]
+    if is_on_rows(attributes):
+        _check_on_dispatched_rows(pack, kernel)
     fused, fp8 = bool(attributes.get("fused_finalize")), bool(attributes.get("fp8_tokens"))
     family = attributes.get("family")
     # So that both GEMMs take FP8 activations or neither, and sum them alike.
@@ -216,6 +223,61 @@ def _dispatches() -> Iterator[tuple[Experts, Dispatch]]:
         yield experts, Dispatch.random(experts, counts.tolist(), (3 * count,))
 
 
+def _dispatches_in_fp8(dtype: torch.dtype) -> Iterator[tuple[Experts, Dispatch]]:
+    """Rows that are read where they lie, or converted first. The last tile passes their end."""
+    for activation in (Activation.swiglu(), Activation.ungated("gelu")):
+        experts = random_experts(4, 656, 256, dtype, scheme="fp8_block", activation=activation)
+        for encoding in (None, "fp8"):
+            yield experts, Dispatch.random(experts, [270, 0, 64, 300], (4, 300), encoding)
+            yield experts, Dispatch.random(experts, [1, 700, 129, 9], (839,), encoding)
+
+
+def _check_on_dispatched_rows(pack: Pack, kernel: KernelEntry) -> None:
+    """It must give the bits of the GEMM that gathers, and write the same rows."""
+    for experts, given in _dispatches_in_fp8(_DTYPES[str(kernel.attributes["dtype"])]):
+        zeros = partial(torch.zeros_like, given.rows, dtype=experts.sizes.dtype)
+        names = (kernel.name, kernel.name.replace("_on_rows", ""))
+        if not torch.equal(
+            *(given.run(experts, out=zeros(), pack=pack, force=(n,)) for n in names)
+        ):
+            raise AssertionError(f"rows of {list(given.rows.shape)} differ from gathered ones")
+
+
+def _check_spread(pack: Pack, entry: KernelEntry) -> None:
+    """Bit for bit. Before 8.9 it can only copy FP8, and no GEMM needs it."""
+    kernel, tokens, top_k = pack.select(entry.op, name=entry.name), 77, 3
+    rows = tokens * top_k
+    places = torch.randperm(rows, device="cuda").int()
+    places[torch.rand(rows, device="cuda") < 0.4] = -1
+    slots = torch.nonzero(places >= 0)[:, 0]
+    sources = ("fp8", "bf16", "f16") if gpu_of().capability >= (8, 9) else ("fp8",)
+    for hidden, source in product((16, 656, 4384), sources):
+        x = torch.randn(tokens, hidden, device="cuda").to(_DTYPES.get(source, torch.bfloat16))
+        codes, scales = quantize_groups(x)
+        data = codes.contiguous() if source == "fp8" else x
+        sizes = [rows * hidden, rows * scales.shape[1] * 4, rows * 4]
+        expected = torch.full([sum(sizes)], 0x7F, dtype=torch.uint8, device="cuda")
+        copies, columns, slot_rows = expected.split_with_sizes(sizes)
+        slot_rows.copy_(places.view(torch.uint8))
+        workspace = expected.clone()
+        layout = {
+            "source": source,
+            "target": "fp8",
+            "hidden": hidden,
+            "row_bytes": hidden * data.itemsize,
+            "scale_row_stride": scales.stride(0),
+            "scale_column_stride": scales.stride(1),
+            "converted_scales": len(copies),
+            ...: 0,
+        }
+        sort = {"top_k": top_k, "slot_rows": len(copies) + len(columns), ...: 0}
+        kernel.launch(workspace, sort, rows, (data, scales, None, None), layout, grid=tokens)
+        copies.view(rows, hidden)[places[slots]] = codes.view(torch.uint8)[slots // top_k]
+        columns.view(torch.float32).view(-1, rows).T[places[slots]] = scales[slots // top_k]
+        if not torch.equal(workspace, expected):
+            raise AssertionError(f"{source} rows of {hidden} are not copied as they should be")
+
+
 def _check_quantized_rows(pack: Pack, entry: KernelEntry) -> None:
     """Bit for bit, in place, with each size of team. W4A8's GEMMs check it with a table."""
     kernel, dtype = pack.select(entry.op, name=entry.name), _DTYPES[str(entry.attributes["dtype"])]
@@ -322,7 +384,10 @@ def _cases(kernel: KernelEntry) -> Iterator[Case]:
             case = case._replace(tokens=min(case.tokens, most), states=None)
         x = torch.empty(1, case.experts.sizes.hidden, dtype=case.experts.sizes.dtype, device="meta")
         call = Call(x, case.experts, None, case.routing)
-        sizes = Request(call, Gpu("9.0")).dimensions(case.tokens)
+        request = Request(call, Gpu("9.0"))
+        if Grouped.objection(request, kernel):
+            continue
+        sizes = request.dimensions(case.tokens)
         allowed = all(bounds.holds(sizes[name]) for name, bounds in kernel.requires.items())
         if allowed and (case.tokens > 1 or kernel.op != "scatter"):
             yield case

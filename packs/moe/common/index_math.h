@@ -85,15 +85,17 @@ struct Tile {
 
 // `band` is entry `work / channel_tiles` of the table. Its rows are shared out evenly, in steps of
 // STEP, so that 260 rows make two tiles of about 130 and not one of 256 and one of 4. A cluster of
-// two takes an even piece of work and the next, whether or not they have the same weights.
+// two takes an even piece of work and the next, whether or not they have the same weights. It is as
+// slow as its longer tile, so every other run of tiles goes backwards, and the last ones pair up.
 template <int TOKENS, int CLUSTER, int STEP>
 INDEX_MATH Tile tile_of(Band band, int work, int channel_tiles) {
   static_assert(TOKENS % STEP == 0 && CLUSTER <= 2);
   const unsigned tiles = ceil_div(band.rows, TOKENS), steps = ceil_div(band.rows, STEP);
-  const unsigned within = work - band.first_tile * channel_tiles, own = within % tiles;
+  const unsigned within = work - band.first_tile * channel_tiles, place = within % tiles;
+  const unsigned own = CLUSTER == 2 && (work - place) % 2 ? tiles - 1 - place : place;
   const int begin = (steps * own + tiles - 1) / tiles * STEP;
   const int end = smaller((steps * (own + 1) + tiles - 1) / tiles * STEP, band.rows);
-  const bool partner = CLUSTER == 2 && own != (work % 2 ? 0 : tiles - 1);
+  const bool partner = CLUSTER == 2 && place != (work % 2 ? 0 : tiles - 1);
   return {band.expert, band.first_row + begin, end - begin, int(within / tiles),
           partner * PARTNER | (tiles > 1u + partner) * OTHERS};
 }

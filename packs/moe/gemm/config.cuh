@@ -8,7 +8,8 @@ template <int GEMM, class Weights, bool FP8, int K> struct Product {
   using Format = Weights;
   using T = typename Format::T;  // of the output, and of the tokens unless they are FP8
 
-  static constexpr bool GEMM1 = GEMM == 1;  // gathers its tokens, and applies the activation
+  static constexpr bool GEMM1 = GEMM == 1;  // applies the activation
+  static constexpr bool GATHERS = GEMM1;    // its tokens; or else they lie in the order of the rows
   static constexpr bool FP8_TOKENS = FP8;
   static constexpr int TOKEN_BYTES = FP8 ? 1 : 2;
   // A stage holds TILE_K of K, as slabs. A slab is 128 bytes of each token, and four MMA steps.
@@ -50,6 +51,11 @@ struct Grouped : Product, Tiles, Blocks {
   static constexpr int STAGE_WEIGHTS =
       round_up(Product::Format::bytes(Tiles::WEIGHT_ROWS, Product::TILE_K), 1024);
   static constexpr int STAGE_BYTES = STAGE_WEIGHTS + Product::SLABS * TOKEN_SLAB;
+};
+
+// A GEMM1 whose tokens are already in the order of the rows, so that TMA can load them.
+template <class Grouped> struct OnRows : Grouped {
+  static constexpr bool GATHERS = false;
 };
 
 // A warpgroup's results. Of value [i][j][r], in the thread at `lane` of `warp`:

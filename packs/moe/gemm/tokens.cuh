@@ -4,11 +4,11 @@
 #include "common/gather.cuh"
 #include "gemm/problem.cuh"
 
-// GEMM1 reads the tokens that were routed to a tile's rows. GEMM2 reads the rows themselves.
+// A kernel that GATHERS reads the tokens that were routed to a tile's rows. Others read the rows.
 template <class C>
 __device__ unsigned token_of(const Problem& problem, void* workspace, const Tile& tile, int row) {
   const int* slots = at_offset<int>(workspace, problem.row_slots) + tile.first_row;
-  return C::GEMM1 ? unsigned(__ldcg(slots + row)) / problem.top_k : tile.first_row + row;
+  return C::GATHERS ? unsigned(__ldcg(slots + row)) / problem.top_k : tile.first_row + row;
 }
 
 template <class C, int THREADS>

@@ -44,11 +44,7 @@ __device__ void multiply_fp8_from_registers(Accumulators<C>& acc, Ring<C>& ring,
   const int k_steps = C::k_steps(problem);
   for_values<C, N>([&](int i, int j, int r) { acc[i][j][r] = 0; });
   float part[C::TILE_N / 8][4] = {};  // left undefined, ptxas serializes some widths
-  const auto open_stage = [&] {
-    ring.wait_until_full();
-    if (C::GEMM1) fence_async_proxy();
-  };
-  open_stage();
+  ring.open();
   Slab slab(ring.weights(), m / 64, 0);
   int step = 0;
 #pragma unroll 1
@@ -60,7 +56,7 @@ __device__ void multiply_fp8_from_registers(Accumulators<C>& acc, Ring<C>& ring,
       add_scaled<N>(acc[i], part, slab, operand_at(spent.tokens()), [&] {
         if (i == C::M_BLOCKS - 1) {
           if (more) ring.advance();
-          open_stage();  // or the last one again, which costs less than a branch
+          ring.open();  // or the last one again, which costs less than a branch
         }
         slab = Slab(ring.weights(), m / 64 + (i + 1) % C::M_BLOCKS, 0);
       });

@@ -17,8 +17,7 @@ __device__ void multiply_scaled(Accumulators<C>& acc, Ring<C>& ring, const Probl
   int step = 0;
 #pragma unroll 1
   do {
-    ring.wait_until_full();
-    if (C::GEMM1) fence_async_proxy();
+    ring.open();
     const uint64_t a = operand_at(ring.weights() + m * ROW_BYTES), b = operand_at(ring.tokens());
 #pragma unroll
     for (int slab = 0; slab < C::SLABS; ++slab) {

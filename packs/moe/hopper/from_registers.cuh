@@ -33,7 +33,7 @@ __device__ void multiply_from_registers(Accumulators<C>& acc, Ring<C>& ring, con
   do {
     ring.wait_until_full();
     auto next = fetch(0);
-    if (C::GEMM1) fence_async_proxy();
+    ring.show_to_wgmma();
     const uint64_t b = operand_at(ring.tokens());
     unrolled<TURNS>([&]<int TURN>() {
       constexpr int SLAB = TURN / C::M_BLOCKS, BLOCK = TURN % C::M_BLOCKS;

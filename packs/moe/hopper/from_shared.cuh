@@ -17,8 +17,7 @@ __device__ void multiply_from_shared(Accumulators<C>& acc, Ring<C>& ring, const 
   int step = 0;
 #pragma unroll 1
   do {  // a path around the loop would make ptxas copy the accumulators, and serialize
-    ring.wait_until_full();
-    if (C::GEMM1) fence_async_proxy();
+    ring.open();
     const uint64_t a =
         operand_at((C::TRANSPOSED ? ring.weights() : ring.tokens()) + m * ROW_BYTES);
     const uint64_t b = operand_at(C::TRANSPOSED ? ring.tokens() : ring.weights());

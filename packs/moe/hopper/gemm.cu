@@ -19,7 +19,7 @@ template <class C> struct Registers {
   static constexpr int OPERANDS = C::FP8_TOKENS ? C::TILE_N * 3 / 4 : C::Format::DECODED * 32;
   static constexpr bool REBALANCE =
       C::M_BLOCKS * C::TILE_N / 2 + OPERANDS + 56 > EVEN && EVEN < 256;
-  static constexpr int PRODUCER = C::GEMM1 && !(C::FP8_TOKENS && C::TRANSPOSED) ? 56 : 40;
+  static constexpr int PRODUCER = C::GATHERS && !(C::FP8_TOKENS && C::TRANSPOSED) ? 56 : 40;
   static constexpr int CONSUMER = EVEN + (EVEN - PRODUCER) / C::WARPGROUPS / 8 * 8;
 };
 
@@ -28,10 +28,8 @@ template <class C, int N>
 __device__ void multiply(Accumulators<C>& acc, Ring<C>& ring, const Problem& problem, int m) {
   if constexpr (W4A8<C>) {
     multiply_fp8_from_registers<C, N>(acc, ring, problem, m);
-  } else if constexpr (C::FP8_TOKENS && C::TRANSPOSED) {
-    multiply_fp8_transposed<C, N>(acc, ring, problem, m);
   } else if constexpr (C::FP8_TOKENS) {
-    multiply_fp8<C, N>(acc, ring, problem, m);
+    multiply_fp8_transposed<C, N>(acc, ring, problem, m);
   } else if constexpr (C::Format::DECODED) {
     multiply_from_registers<C, N>(acc, ring, problem, m);
   } else {
@@ -50,6 +48,8 @@ __device__ void consume(const Problem& problem, const Tensors& tensors, Ring<C> 
     Epilogue<C> epilogue(problem, tensors, shared + Memory<C>::STAGING, warpgroup, tile);
     if constexpr (C::TRANSPOSED) {
       with_width<C>(tile.rows, [&]<int N>() { multiply<C, N>(acc, ring, problem, m); });
+    } else if constexpr (C::FP8_TOKENS) {
+      multiply_fp8<C>(acc, ring, problem, tile.rows, warpgroup);
     } else if (epilogue.rows() > 0) {
       multiply<C, C::TILE_N>(acc, ring, problem, m);
     } else {  // all its rows are padding, so it leaves the tensor cores to the other warpgroup
@@ -79,7 +79,7 @@ __device__ bool store_for_consumers(const Problem& problem, const Tensors& tenso
   return C::HANDS_OVER;
 }
 
-template <class C> using Tokens = std::conditional_t<C::GEMM1, const void*, CUtensorMap>;
+template <class C> using Tokens = std::conditional_t<C::GATHERS, const void*, CUtensorMap>;
 
 template <class C>
 __device__ void run(const CUtensorMap& weights, const Tokens<C>& tokens, const Tensors& tensors,

@@ -8,7 +8,7 @@ namespace hopper {
 // With FP8, each slab has room for a scale for each of its weight rows, and then for its tokens'.
 // Gathered one by one, those would take a quarter of a step's requests to L2. So where registers
 // allow, one stage brings those of SCALE_STEPS steps.
-template <class C> constexpr int SCALE_STEPS = C::GEMM1 && !C::TRANSPOSED ? 4 : 1;
+template <class C> constexpr int SCALE_STEPS = C::GATHERS && !C::TRANSPOSED ? 4 : 1;
 
 constexpr int POSTS = 16;  // of the queue: each is a tile in 16 bytes, and a barrier
 
@@ -54,6 +54,13 @@ template <class C> class Ring {
 
   __device__ void wait_until_empty() const { barrier(C::STAGES + stage_).wait(parity_ ^ 1); }
   __device__ void wait_until_full() const { full().wait(parity_); }
+
+  // Gathered tokens come by cp.async, and wgmma reads through another proxy.
+  __device__ void show_to_wgmma() const {
+    if (C::GATHERS) fence_async_proxy();
+  }
+
+  __device__ void open() const { wait_until_full(), show_to_wgmma(); }
 
   // Each warp tells every block of the cluster, since each of them writes into this stage.
   __device__ void release() const {

@@ -71,12 +71,12 @@ __device__ void with_scales(const Problem& problem, const Tensors& tensors, Body
   }
 }
 
-// In GEMM2 they are the last two warps.
+// Unless the kernel GATHERS, they are the last two warps.
 template <class C>
 constexpr int SCALE_THREADS = C::FP8_TOKENS || C::Format::SCALES_APART ? 64 : 0;
 
 template <class C>
-constexpr int PRODUCER_ARRIVALS = C::GEMM1 ? 1 + WARPGROUP : 2 + SCALE_THREADS<C>;
+constexpr int PRODUCER_ARRIVALS = C::GATHERS ? 1 + WARPGROUP : 2 + SCALE_THREADS<C>;
 
 template <class C>
 __device__ void load_weights(const CUtensorMap& map, const Problem& problem, const Tile& tile,
@@ -84,7 +84,7 @@ __device__ void load_weights(const CUtensorMap& map, const Problem& problem, con
   C::Format::template load_tile<C>({map, problem, tile, k_step, ring.weights(), ring.full()});
 }
 
-// GEMM1. Every thread gathers tokens, and one of them also asks TMA for the weights.
+// If the kernel GATHERS. Every thread copies tokens, and one of them also asks TMA for the weights.
 template <class C>
 __device__ void produce(const CUtensorMap& weights, const void* tokens, const Problem& problem,
                         const Tensors& tensors, Ring<C> ring) {
@@ -124,7 +124,8 @@ __device__ void produce_scales(const Problem& problem, const Tensors& tensors, R
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// GEMM2. Two warps load. Only the one with the tokens waits for GEMM1, so weights arrive meanwhile.
+// Otherwise two warps load. In GEMM2 only the one with the tokens waits for GEMM1, so weights
+// arrive meanwhile.
 template <class C>
 __device__ void produce(const CUtensorMap& weights, const CUtensorMap& tokens,
                         const Problem& problem, const Tensors& tensors, Ring<C> ring) {

@@ -62,6 +62,8 @@ template <class C, int N>
 __device__ void multiply(Accumulators<Share<C>>& acc, Ring<C>& ring, Loader<C>& loader,
                          const Problem& problem, int steps) {
   constexpr int BATCHES = Operands<C, N>::BATCHES;
+  // With two stages the copies have only this step to land in, so they start at once.
+  constexpr int TOKENS_AT = C::STAGES > 2 ? BATCHES / 4 : 0;
   Operands<C, N> held = {};
 #pragma unroll 1
   do {
@@ -72,7 +74,7 @@ __device__ void multiply(Accumulators<Share<C>>& acc, Ring<C>& ring, Loader<C>& 
       Operands<C, N> next;
       next.load(decoded, problem, ring.full(), batch);
       if (batch == 0) loader.copy_weights(ring.spent());
-      if (batch == BATCHES / 4) loader.copy_tokens(ring.spent());
+      if (batch == TOKENS_AT) loader.copy_tokens(ring.spent());
       held.add_to(acc, batch + BATCHES - 1);
       held = next;
     }
