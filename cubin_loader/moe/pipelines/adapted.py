@@ -48,8 +48,8 @@ class Adapted(Grouped):
 
     own_numbers = Grouped.own_numbers + len(_Shares._fields + Given._fields) + 3 * FACTOR_INPUTS
 
-    @staticmethod
-    def objection(request: Request, entry: KernelEntry) -> str:
+    @classmethod
+    def objection(cls, request: Request, entry: KernelEntry) -> str:
         """`SPLITS` in packs/moe/gemm/epilogue.cuh"""
         a: Any = entry.attributes
         large = entry.op == "gemm1" and a["tile_m"] * a["tile_n"] >= a["warpgroups"] * _MOST_SUMS

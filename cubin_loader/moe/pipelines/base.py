@@ -29,8 +29,8 @@ class Pipeline:
     def serves(request: Request) -> bool:
         return True
 
-    @staticmethod
-    def objection(request: Request, entry: KernelEntry) -> str:
+    @classmethod
+    def objection(cls, request: Request, entry: KernelEntry) -> str:
         """Why it cannot use a GEMM that has the attributes that it needs, if it cannot."""
         return ""
 

@@ -57,10 +57,10 @@ class Grouped(Pipeline):
     def overhead(rates: Rates) -> float:
         return rates.sort_and_combine
 
-    @staticmethod
-    def objection(request: Request, entry: KernelEntry) -> str:
+    @classmethod
+    def objection(cls, request: Request, entry: KernelEntry) -> str:
         """Results that are quantized later would lie where the tokens' copies do."""
-        if is_on_rows(entry.attributes) and not request.gemm1.gated:
+        if is_on_rows(entry.attributes) and not (request.gemm1.gated or cls.arrives_sorted):
             return "takes only gated experts, unless their rows are dispatched; force another"
         return ""
 

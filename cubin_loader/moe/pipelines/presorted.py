@@ -8,9 +8,8 @@ from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.kernels import Chooser
 from cubin_loader.moe.pipelines import cost
 from cubin_loader.moe.pipelines.grouped import Grouped, Numbers
-from cubin_loader.moe.pipelines.request import SCRATCH, Request
+from cubin_loader.moe.pipelines.request import SCRATCH
 from cubin_loader.moe.pipelines.workspace import Workspace
-from kernel_manifest import KernelEntry
 
 _CONVERTERS_PER_SM = 3  # blocks of the first kernel, if it has more to do than to copy scales
 
@@ -36,10 +35,6 @@ class Presorted(Grouped):
     own_numbers = Grouped.own_numbers + len(Groups._fields)
     arrives_sorted = True
     estimate = staticmethod(cost.tiled)
-
-    @staticmethod
-    def objection(request: Request, entry: KernelEntry) -> str:
-        return ""
 
     @staticmethod
     def regime(tokens: int) -> bool:
