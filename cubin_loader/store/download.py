@@ -11,6 +11,7 @@ from typing import TypeVar
 from cubin_loader.errors import FetchError
 from cubin_loader.settings import log
 from cubin_loader.store.sources.base import Source, SourceError, TransientError, UnreachableError
+from cubin_loader.store.waiting import receive, sleep
 from kernel_manifest.errors import CubinLoaderError, printable
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ def download(
                 turn.attempts > 0
             )
             continue
-        time.sleep(wait)
+        sleep(wait)
         # A source that stalls must leave time for those that have not had their turn.
         rivals = sum(t.source.remote and not t.attempts for t in waiting if t is not turn)
         try:
@@ -132,7 +133,7 @@ def _read(source: Source, name: str, limit: int, seconds: float) -> bytes:
 
     threading.Thread(target=work, name="cubin-loader download", daemon=True).start()
     try:
-        result = outcome.get(timeout=seconds)
+        result = receive(outcome, seconds)
     except queue.Empty:
         raise UnreachableError("no complete answer in time; see CUBIN_LOADER_TIMEOUT") from None
     if isinstance(result, Exception):

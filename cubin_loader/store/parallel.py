@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from cubin_loader.errors import FetchError
+from cubin_loader.store.waiting import join, receive
 from kernel_manifest.schema import KernelEntry
 
 T = TypeVar("T")
@@ -46,12 +47,12 @@ def for_each_cubin(
         for worker in workers:
             worker.start()
         for done in range(1, total + 1):
-            if isinstance(error := outcomes.get(), FetchError):
+            if isinstance(error := receive(outcomes), FetchError):
                 failures.append(str(error))
             elif error:
                 waiting.clear()
                 for worker in workers:
-                    worker.join()
+                    join(worker)
                 raise error
             if progress:
                 progress(done, total)

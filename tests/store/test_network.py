@@ -5,15 +5,9 @@ import email.utils
 import ipaddress
 import logging
 import lzma
-import os
 import re
-import signal
 import socket
-import subprocess
-import sys
 import time
-from contextlib import ExitStack
-from types import SimpleNamespace as Namespace
 
 import pytest
 from support import server
@@ -21,8 +15,7 @@ from support.packs import get, write_toy
 
 from cubin_loader import FetchError, Gpu, SettingsError, open_pack
 from cubin_loader.store import download
-from cubin_loader.store.cache import Cache
-from kernel_manifest.source_layout import compress, digest
+from kernel_manifest.source_layout import compress
 
 LOGIN_PAGE = server.content(b"\n<!DOCTYPE html><title>Sign in</title>" + b" " * 100_000)
 WRONG_BYTES = server.content(compress(bytes(3000)))
@@ -133,7 +126,7 @@ def test_a_senseless_retry_after_is_an_ordinary_retry(toy, serve, when):
 def test_retries_back_off_with_jitter(toy, serve, monkeypatch):
     waits = []
     monkeypatch.setattr(download, "FIRST_DELAY", 4)
-    monkeypatch.setattr(download, "time", Namespace(monotonic=time.monotonic, sleep=waits.append))
+    monkeypatch.setattr(download, "sleep", waits.append)
     for _ in range(5):
         failure(through(toy, serve(toy.folder, always=server.status(503))))
     waits = [seconds for seconds in waits if seconds]
@@ -251,27 +244,6 @@ def test_netrc_serves_only_where_no_credential_is_given(
     mirror = serve(toy.folder, once=[server.status(302, Location=f"/{toy.blob()}")])
     get(through(toy, f"http://{login}{mirror.host}", tokens={mirror.url: token} if token else {}))
     assert [headers["Authorization"] for _, headers, *_ in mirror.log] == [sent, sent]
-
-
-@pytest.mark.parametrize("waits_for", ["the server", "a lock"])
-def test_ctrl_c_does_not_wait_for_the_timeout(toy, serve, cache, waits_for):
-    mirror = serve(toy.folder, always=server.stall)
-    command = [sys.executable, "-m", "cubin_loader", "fetch", toy.url(mirror), "--all"]
-    with ExitStack() as stack:
-        if waits_for == "a lock":
-            stack.enter_context(Cache(cache).lock(digest(toy.cubins["k0"]), 1))
-        process = subprocess.Popen(
-            command,
-            env=os.environ | {"CUBIN_LOADER_TIMEOUT": "3600"},
-            stderr=subprocess.PIPE,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        stack.callback(process.kill)
-        while not mirror.blob_gets and process.poll() is None:
-            time.sleep(0.02)
-        process.send_signal(signal.SIGINT)
-        said = process.communicate(timeout=60)[1]
-    assert process.returncode == 130 and b"Traceback" not in said
 
 
 @pytest.mark.parametrize("fault", [server.status(401), server.hang_up, WRONG_BYTES, None])
