@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from kernel_manifest.parameters import round_up
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 DTYPES = (torch.bfloat16, torch.float16)  # of the hidden states and the output
 TYPE_NAMES = {  # as the pack has them
@@ -106,7 +108,7 @@ def within_reach(extents: Sequence[int], byte_strides: Sequence[int]) -> bool:
 def aligned(tensor: Tensor) -> Tensor:
     """A copy whose rows start at multiples of 16 bytes."""
     *outer, width = tensor.shape
-    padded = tensor.new_empty(*outer, width + -width % (16 // tensor.element_size()))
+    padded = tensor.new_empty(*outer, round_up(width, 16 // tensor.element_size()))
     return padded[..., :width].copy_(tensor)
 
 

@@ -1,5 +1,6 @@
 """Where a call's scratch arrays lie in its one buffer. No size depends on the kernels chosen."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -7,10 +8,11 @@ from cubin_loader.moe.arguments import ceil_div
 from cubin_loader.moe.experts import Experts, Sizes, format_of
 from cubin_loader.moe.formats.fp8 import FP8_GROUP
 from cubin_loader.moe.routing.launch import MAX_CHUNKS, SORT_WARPS
+from kernel_manifest.parameters import round_up
 
 _SMALLEST_TILE = 8
 _TABLE_ENTRY = 16
-_ALIGNMENT = 256
+_aligned = partial(round_up, step=256)
 UNSORTED_SLOTS = 32  # up to this many may go to kernels that give each slot a row
 
 
@@ -63,10 +65,6 @@ class Workspace(NamedTuple):
         offsets = list(accumulate(map(_aligned, lengths)))
         end = offsets[1]
         return cls._make([*offsets, end - converted, end - spread, end - codes, rows])
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 def lora_bytes(rows: int, sizes: Sizes) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from cubin_loader.moe.formats.fp8 import FP8_GROUP, quantize_groups
 from cubin_loader.moe.formats.states import QuantizedStates, States
 from cubin_loader.moe.presorted import dispatched_experts
 from cubin_loader.moe.testing.reference import reference_experts
+from kernel_manifest.parameters import round_up
 
 Encoding = Literal["fp8", "ue8m0"] | None  # the second has packed scales
 _E8M0_BIAS = 127
@@ -25,7 +26,7 @@ def owners(counts: Tensor, shape: torch.Size, alignment: int = 1) -> Tensor:
     for expert, given in enumerate(counts.tolist()):
         count = max(given, 0)
         (ids[expert] if len(shape) == 2 else ids[first:])[:count] = expert
-        first += count + -count % alignment
+        first += round_up(count, alignment)
     return ids
 
 
