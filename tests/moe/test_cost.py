@@ -1,10 +1,7 @@
 import numpy
 import pytest
-import torch
+from support.layers import planned
 
-from cubin_loader import Gpu, moe
-from cubin_loader.moe.call import Call
-from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.pipelines import cost
 from cubin_loader.moe.projections import tile_sides
 from cubin_loader.moe.testing.samples import random_experts
@@ -29,19 +26,10 @@ def test_skew_leaves_experts_idle_and_makes_others_hot():
 def test_tiles_leave_room_for_hot_experts():
     """With eight rows an expert on average, tiles of 16 would do only for even routing."""
     experts = random_experts(512, 2048, 512, device="meta")
-    x, logits = (torch.empty(400, n, dtype=torch.bfloat16, device="meta") for n in (2048, 512))
-    plan = plan_for(Call(x, experts, logits, moe.Routing.renormalize(10)), Gpu("9.0"))
-    assert tile_sides(plan.gemm1.attributes)[0] >= 64
-
-
-def gemms_for(experts, tokens, top_k, gpu):
-    sizes = experts.sizes
-    x = torch.empty(tokens, sizes.hidden, dtype=sizes.dtype, device="meta")
-    call = Call(x, experts, x.new_empty(tokens, sizes.total), moe.Routing.renormalize(top_k))
-    plan = plan_for(call, Gpu(gpu))
-    return plan.gemm1.attributes, plan.gemm2.attributes
+    assert tile_sides(planned(experts, 400, 10).gemm1.attributes)[0] >= 64
 
 
 def test_a_small_fp8_layer_does_not_pay_for_wide_tiles():
     granite = random_experts(32, 1024, 512, device="meta", scheme="fp8_block")
-    assert all(tile_sides(gemm)[0] <= 64 for gemm in gemms_for(granite, 48, 8, "9.0"))
+    plan = planned(granite, 48, 8)
+    assert all(tile_sides(gemm.attributes)[0] <= 64 for gemm in (plan.gemm1, plan.gemm2))

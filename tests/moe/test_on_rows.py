@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from support.layers import fields_of, function_of, inputs
+from support.layers import fields_of, function_of, inputs, planned
 
-from cubin_loader import Gpu, NoKernelError, moe
-from cubin_loader.moe.call import Call
-from cubin_loader.moe.execution import plan_for
+from cubin_loader import NoKernelError, moe
 from cubin_loader.moe.testing.dispatched import Dispatch
 from cubin_loader.moe.testing.samples import random_experts, random_states
 
@@ -20,10 +18,7 @@ def first_gemm(count, hidden, intermediate, top_k, **options):
     experts = random_experts(
         count, hidden, intermediate, device="meta", scheme="fp8_block", **options
     )
-    x, logits = inputs(8192, experts)
-    return (
-        plan_for(Call(x, experts, logits, moe.Routing.renormalize(top_k)), Gpu("9.0")).gemm1.name,
-    )
+    return (planned(experts, 8192, top_k).gemm1.name,)
 
 
 def test_tokens_are_spread_only_where_each_copy_serves_many_channels():

@@ -8,12 +8,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.layers import function_of, inputs
+from support.layers import function_of, planned
 
 from cubin_loader import Gpu, NoKernelError, moe, open_pack
 from cubin_loader.moe import Activation, Experts, Prepared, Quantized, QuantizedStates, Routing
-from cubin_loader.moe.call import Call
-from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.formats.base import E4M3
 from cubin_loader.moe.records import flatten
 from cubin_loader.moe.testing.samples import random_experts, random_states
@@ -123,8 +121,7 @@ def layer_of(scheme, **options):
 
 
 def kernels_for(experts, gpu="9.0", tokens=10, **options):
-    x, logits = inputs(tokens, experts)
-    return plan_for(Call(x, experts, logits, TOP2, **options), Gpu(gpu)).kernels
+    return planned(experts, tokens, 2, gpu, **options).kernels
 
 
 @pytest.mark.parametrize("scheme", ERRORS)

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from support.layers import inputs
+from support.layers import planned
 
 from cubin_loader import Gpu, gpu_of, moe, open_pack
 from cubin_loader.moe.call import Call
-from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.kernels import moe_pack
 from cubin_loader.moe.pipelines import rates
 from cubin_loader.moe.pipelines.rates import card_of, fits, rates_of
@@ -84,7 +83,5 @@ def test_it_chooses_the_portable_tiles_that_were_fastest(
     *sizes, total, top_k = shape
     (rules := tmp_path / "rules.json").write_text(rules_like(moe_pack(None).manifest, like))
     experts = random_experts(*sizes, device="meta", scheme=scheme, total_experts=total)
-    x, logits = inputs(tokens, experts)
-    pack = open_pack("moe", quirks=rules)
-    plan = plan_for(Call(x, experts, logits, moe.Routing.renormalize(top_k), pack=pack), Gpu("9.0"))
+    plan = planned(experts, tokens, top_k, pack=open_pack("moe", quirks=rules))
     assert tiles[0] in plan.gemm1.name and tiles[1] in plan.gemm2.name

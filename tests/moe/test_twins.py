@@ -2,12 +2,9 @@
 
 import pytest
 import torch
-from support.layers import inputs
+from support.layers import planned
 
 from cubin_loader import Gpu, open_pack
-from cubin_loader.moe import Routing
-from cubin_loader.moe.call import Call
-from cubin_loader.moe.execution import plan_for
 from cubin_loader.moe.kernels import default_pack
 from cubin_loader.moe.testing.samples import random_experts
 from cubin_loader.moe.testing.twins import rules_like, variant_of
@@ -16,8 +13,7 @@ from kernel_manifest.selection import loadable
 
 def kernels_for(scheme, tokens, gpu, pack=None):
     experts = random_experts(4, 256, 128, torch.bfloat16, "cpu", scheme=scheme)
-    x, logits = inputs(tokens, experts)
-    return plan_for(Call(x, experts, logits, Routing.renormalize(2), pack=pack), Gpu(gpu)).kernels
+    return planned(experts, tokens, 2, gpu, pack=pack).kernels
 
 
 def test_every_kernel_has_a_twin():

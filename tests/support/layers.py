@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from cubin_loader import open_pack
+from cubin_loader import Gpu, open_pack
 from cubin_loader.moe import Activation, Routing
+from cubin_loader.moe.call import Call
+from cubin_loader.moe.execution import plan_for
 from kernel_manifest.parameters import layout
 
 # Each takes top_k and a bias. They stand in the order of FlashInfer's RoutingMethodType.
@@ -71,6 +73,12 @@ def inputs(tokens, experts, dtype=None):
     device = experts.gate_up.device
     x = torch.randn(tokens, experts.sizes.hidden, dtype=dtype or experts.sizes.dtype, device=device)
     return x, torch.randn(tokens, experts.sizes.total, device=device)
+
+
+def planned(experts, tokens, top_k, gpu="9.0", **options):
+    """The plan of a call on that GPU, which need not be present."""
+    x, logits = inputs(tokens, experts)
+    return plan_for(Call(x, experts, logits, Routing.renormalize(top_k), **options), Gpu(gpu))
 
 
 def function_of(symbol):
